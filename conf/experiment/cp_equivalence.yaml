@@ -1,0 +1,5 @@
+# @package _global_
+description: Context parallelism over two ranks against one process
+candidate:
+  parallelism:
+    cp: 2

@@ -1,0 +1,2 @@
+path: HuggingFaceTB/SmolLM-135M
+config: {}

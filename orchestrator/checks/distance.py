@@ -1,0 +1,169 @@
+"""How far a run's record is from the baseline's, for every tensor at every step.
+
+Records are read one step at a time, so a long run costs a few numbers for each tensor and step.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from orchestrator.record.run import Run
+from orchestrator.record.trace import Step, read_step
+
+PARAMETER_QUANTITIES = ("gradient", "clipping", "update")
+ACTIVATION_QUANTITIES = ("output", "module", "routing")
+Fields = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Each field has a row for each step and a column for each of the baseline's names."""
+
+    names: list[str]
+    compared: torch.Tensor  # whether both runs have it
+    norm: torch.Tensor  # the baseline's
+    other_norm: torch.Tensor
+    error: torch.Tensor  # the norm of the difference
+    dot: torch.Tensor
+    same_bits: torch.Tensor  # for a router: whether it made the same choices
+    sketched_norm: torch.Tensor  # of what was sketched: for an update, the weights
+    spread: torch.Tensor  # between the other run's replicas
+    spread_ranks: torch.Tensor
+
+    @property
+    def relative(self) -> torch.Tensor:
+        return (self.error / self.norm).where(self.error != 0, 0.0)
+
+
+@dataclass(frozen=True)
+class BatchDifference:
+    step: int
+    inputs: list[str]  # those that differ; empty if only their pairing into rows does
+    rows: tuple[int, int]  # distinct rows, on each side
+    shared_rows: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    steps: int
+    ours: dict[str, Any]  # the baseline's parameters and aliases
+    theirs: dict[str, Any]
+    distances: dict[str, Distance]  # `weights` (initial), `final`, `movement`, and the quantities of each step
+    rates: tuple[torch.Tensor, torch.Tensor]
+    inputs: list[str]  # that both models were given
+    batch: BatchDifference | None  # the first
+
+    def __getitem__(self, quantity: str) -> Distance:
+        return self.distances[quantity]
+
+
+def _fields(ours: torch.Tensor, theirs: torch.Tensor, **known: torch.Tensor) -> Fields:
+    ours, theirs = ours.double(), theirs.double()
+    norm = ours.norm(dim=1)
+    return {
+        "norm": norm,
+        "other_norm": theirs.norm(dim=1),
+        "error": (theirs - ours).norm(dim=1),
+        "dot": (ours * theirs).sum(1),
+        "same_bits": (ours == theirs).all(1),
+        "sketched_norm": norm,
+        "spread": torch.zeros_like(norm),
+        "spread_ranks": torch.zeros(len(norm), 2, dtype=torch.int64),
+    } | known
+
+
+def _rows(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Index -1 gives a row of zeros."""
+    return torch.cat([table, table.new_zeros((1, *table.shape[1:]))])[index]
+
+
+def _index(names: list[str], present: dict[str, Any], like: dict[str, Any]) -> torch.Tensor:
+    """Where each name's row is, or -1 where it is absent or has another shape."""
+    rows = {name: row for row, name in enumerate(present) if present[name] == like.get(name)}
+    return torch.tensor([rows.get(name, -1) for name in names], dtype=torch.int64)
+
+
+def _parameter_fields(quantity: str, ours: Step, theirs: Step, index: torch.Tensor) -> Fields:
+    def their(field: str) -> torch.Tensor:
+        return _rows(theirs[f"{quantity}.{field}"], index)
+
+    return _fields(
+        ours[f"{quantity}.sketch"],
+        their("sketch"),
+        # A gradient that one side lacks counts as zero there.
+        compared=(index >= 0) & ((ours[f"{quantity}.seen"] + their("seen")) > 0),
+        same_bits=ours[f"{quantity}.bits"] == their("bits"),
+        sketched_norm=ours[f"{quantity}.squares"].sqrt(),
+        spread=their("spread"),
+        spread_ranks=their("spread_ranks"),
+    )
+
+
+def _activation_fields(quantity: str, names: list[str], ours: Step, theirs: Step) -> Fields:
+    indices = [_index(names, step.notes[quantity], ours.notes[quantity]) for step in (ours, theirs)]
+    sketches, choices = (
+        [_rows(step[f"{quantity}.{field}"], index) for step, index in zip((ours, theirs), indices, strict=True)]
+        for field in ("sketch", "choices")
+    )
+    known = {"same_bits": choices[0] == choices[1]} if quantity == "routing" else {}
+    return _fields(*sketches, compared=(indices[0] >= 0) & (indices[1] >= 0), **known)
+
+
+def _count_rows(step: Step, inputs: list[str]) -> Counter[tuple[int, ...]]:
+    """Ranks that share a batch, as tp ranks do, multiply every count alike."""
+    counts = Counter(map(tuple, step["batch"][:, [step.notes["inputs"].index(name) for name in inputs]].tolist()))
+    copies = math.gcd(*counts.values())
+    return Counter({row: count // copies for row, count in counts.items()})
+
+
+def _batch_difference(number: int, ours: Step, theirs: Step, inputs: list[str]) -> BatchDifference | None:
+    rows = _count_rows(ours, inputs), _count_rows(theirs, inputs)
+    if rows[0] == rows[1]:
+        return None
+    differing = [name for name in inputs if _count_rows(ours, [name]) != _count_rows(theirs, [name])]
+    return BatchDifference(number, differing, (len(rows[0]), len(rows[1])), len(rows[0].keys() & rows[1].keys()))
+
+
+def _distance(names: list[str], steps: list[Fields]) -> Distance:
+    return Distance(names, **{field: torch.stack([step[field] for step in steps]) for field in steps[0]})
+
+
+def _shapes(start: Step) -> dict[str, Any]:
+    return {name: parameter["shape"] for name, parameter in start.notes["parameters"].items()}
+
+
+def compare(baseline: Run, other: Run) -> Comparison:
+    starts = read_step(baseline.folder, 0), read_step(other.folder, 0)
+    parameters = list(_shapes(starts[0]))
+    index = _index(parameters, _shapes(starts[1]), _shapes(starts[0]))
+    first = read_step(baseline.folder, 1)
+    names = dict.fromkeys(PARAMETER_QUANTITIES, parameters) | {
+        key: list(first.notes[key]) for key in ACTIVATION_QUANTITIES
+    }
+    found: dict[str, list[Fields]] = {quantity: [] for quantity in names}
+    initial = [starts[0]["weights.sketch"].double(), _rows(starts[1]["weights.sketch"], index).double()]
+    moved = [torch.zeros_like(sketch) for sketch in initial]
+    rates, batch, inputs = [], None, []
+    steps = min(baseline.probed_steps, other.probed_steps)
+    for number in range(1, steps + 1):
+        ours, theirs = read_step(baseline.folder, number), read_step(other.folder, number)
+        for quantity in PARAMETER_QUANTITIES:
+            found[quantity].append(_parameter_fields(quantity, ours, theirs, index))
+        for quantity in ACTIVATION_QUANTITIES:
+            found[quantity].append(_activation_fields(quantity, names[quantity], ours, theirs))
+        moved = [moved[0] + ours["update.sketch"], moved[1] + _rows(theirs["update.sketch"], index)]
+        rates.append(torch.stack([ours["lr"], _rows(theirs["lr"], index)]))
+        if inputs := [name for name in ours.notes["inputs"] if name in theirs.notes["inputs"]]:
+            batch = batch or _batch_difference(number, ours, theirs, inputs)
+    once = {
+        "weights": _parameter_fields("weights", *starts, index),
+        "movement": _fields(*moved, compared=index >= 0),
+        "final": _fields(initial[0] + moved[0], initial[1] + moved[1], compared=index >= 0),
+    }
+    distances = {quantity: _distance(names[quantity], rows) for quantity, rows in found.items()}
+    distances |= {quantity: _distance(parameters, [fields]) for quantity, fields in once.items()}
+    ours_rates, theirs_rates = torch.stack(rates).unbind(1)
+    return Comparison(steps, starts[0].notes, starts[1].notes, distances, (ours_rates, theirs_rates), inputs, batch)

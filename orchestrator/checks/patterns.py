@@ -1,0 +1,95 @@
+"""The patterns in a failure that an expert would name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from orchestrator.checks.distance import BatchDifference, Comparison, Distance
+from orchestrator.checks.limits import fitted_scale
+
+Spec = dict[str, Any]
+
+_FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 8: "an eighth"}
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%" if 1e-3 <= fraction < 10 else f"{fraction:.1e}"
+
+
+def _counts(spec: Spec) -> dict[str, int]:
+    layout = spec["side"]["parallelism"]
+    counts = {axis: layout[axis] for axis in ("cp", "tp", "ep", "dp_shard", "dp_replicate")}
+    return counts | {"grad_accum": spec["side"]["train"]["grad_accum"]}
+
+
+def describe_factor(factor: float, baseline: Spec, candidate: Spec) -> str:
+    """`2.000 times the baseline's, which is cp`."""
+    digits = 3 if abs(factor - 1) > 5e-3 else 6
+    words = f"{factor:.{digits}f} times the baseline's"
+    ratios = {name: count / _counts(baseline)[name] for name, count in _counts(candidate).items()}
+    for candidates in (ratios, {"the world size": candidate["world_size"] / baseline["world_size"]}):
+        matches = [
+            f"{prefix}{name}"
+            for name, ratio in candidates.items()
+            for prefix, value in (("", ratio), ("1/", 1 / ratio))
+            if ratio != 1 and abs(factor / value - 1) < 0.01
+        ]
+        if matches:
+            fraction = _FRACTIONS.get(round(1 / factor)) if factor < 1 else None
+            return f"{words}{f' ({fraction})' if fraction else ''}, which is {' or '.join(matches)}"
+    return words
+
+
+def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: torch.Tensor) -> float | None:
+    """The factor by which all these tensors differ, if that explains the whole difference."""
+    weights = (among / limit**2).where(limit > 0, 0.0)
+    factor = float(fitted_scale(distance, weights)[step])
+    squared = distance.other_norm[step] ** 2 - 2 * factor * distance.dot[step] + (factor * distance.norm[step]) ** 2
+    explained = squared.clamp(min=0).sqrt() <= limit[step] * max(1.0, abs(factor))
+    return factor if explained[among].all() and factor != 1 else None
+
+
+def batch_findings(batch: BatchDifference, candidate: Spec) -> Iterator[str]:
+    where = f" in {' and '.join(batch.inputs)}" if batch.inputs else ""
+    yield f"the batches differ from step {batch.step}{where}"
+    layout = candidate["side"]["parallelism"]
+    ranks = layout["dp_replicate"] * layout["dp_shard"]
+    if ranks > 1 and batch.rows[1] * ranks == batch.rows[0]:
+        yield f"the candidate has {batch.rows[1]} distinct rows of {batch.rows[0]}: its {ranks} ranks read the same data"
+    else:
+        yield f"of the baseline's {batch.rows[0]} distinct rows, {batch.shared_rows} are among the candidate's {batch.rows[1]}"
+
+
+def forward_order(comparison: Comparison) -> list[int]:
+    """The parameters in the order in which the forward pass uses them; as declared, where that was not seen."""
+    finished = {name: place for place, name in enumerate(comparison["module"].names)}
+    places, place = [], 0
+    for name in comparison["gradient"].names:
+        place = finished.get(name.rpartition(".")[0], place)
+        places.append(place)
+    return sorted(range(len(places)), key=places.__getitem__)
+
+
+def context_findings(quantity: str, baseline: Spec, candidate: Spec) -> Iterator[str]:
+    """What the two configs suggest about a difference that starts in this quantity."""
+    sides = baseline["side"], candidate["side"]
+    data = sides[1]["data"]
+    if quantity == "forward" and any(side["parallelism"]["cp"] > 1 for side in sides):
+        if data["padding"] == "left":
+            yield (
+                "likely cause: context parallelism drops the attention mask, so with data.padding=left "
+                "real tokens attend to the padding before them"
+            )
+        if data["packing"]:
+            yield (
+                "likely cause: context parallelism drops the attention mask, so with data.packing=true "
+                "the documents in a row attend to each other"
+            )
+    recomputed = sides[0]["train"]["activation_checkpointing"] != sides[1]["train"]["activation_checkpointing"]
+    if quantity == "gradient" and recomputed:
+        dropout = [key for key, value in candidate["model"]["config"].items() if "drop" in key and value]
+        cause = f"draws new dropout masks ({', '.join(dropout)})" if dropout else "differs from the first"
+        yield f"likely cause: the forward pass agrees, so the one that activation checkpointing recomputes {cause}"
+    if quantity == "loss":
+        yield "the model's outputs agree, so look at how the loss is normalised and how the labels are aligned"

@@ -1,0 +1,42 @@
+"""What a pass is worth: the smallest errors in a gradient that could not have passed."""
+
+import torch
+
+from orchestrator.checks.limits import fitted_scale, zero_gradient
+from orchestrator.checks.patterns import percent
+from orchestrator.checks.tensors import Evidence
+from orchestrator.checks.verdict import Sensitivity
+
+_SKETCH_ERROR = 1.15  # five standard deviations of a sketch's estimate
+WEAK = 0.01
+
+
+def find_sensitivity(evidence: Evidence) -> Sensitivity | None:
+    gradient, limits = evidence.comparison["gradient"], evidence.limits
+    rounding_only = zero_gradient(evidence.comparison)
+    judged = gradient.compared & (gradient.norm > 0) & limits.error["gradient"].isfinite() & ~rounding_only
+    if not judged[0].any():
+        return None
+    left_out = tuple(name for name, zero in zip(gradient.names, rounding_only, strict=True) if zero)
+    if limits.bits:
+        return Sensitivity(0.0, 0.0, 0.0, 0.0, (), "any changed bit in a gradient would have been caught", weak=False)
+    # An error could hide behind the difference that is already there.
+    caught = (_SKETCH_ERROR * (limits.error["gradient"] + gradient.error) / gradient.norm).where(judged, torch.nan)
+    first = caught[0][judged[0]]
+    worst, median, scale, overall = (
+        float(first.max()),
+        float(first.median()),
+        float(first.min()),
+        float(caught[judged].max()),
+    )
+    if "gradient" in limits.scale:
+        present = (fitted_scale(gradient, limits.scale_weights["gradient"])[0] - 1).abs()
+        scale = min(scale, float(limits.scale["gradient"][0] + present))
+    statement = f"a gradient error above {percent(worst)} in any tensor would have been caught at step 1"
+    if judged[1:].any():
+        statement += f", and one above {percent(overall)} at any step"
+    if worst > WEAK:
+        statement += (
+            f"; at step 1, {percent(median)} in the median tensor, and {percent(scale)} in a factor on all of them"
+        )
+    return Sensitivity(worst, median, scale, overall, left_out, statement, weak=worst > WEAK)

@@ -1,0 +1,56 @@
+"""The plain check: one logged number a step, through `torch.testing.assert_close`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from orchestrator.checks.verdict import Check, Divergence, Quantity
+
+USUAL_TOLERANCE = 0.02
+
+
+def _are_close(ours: torch.Tensor, theirs: torch.Tensor, rtol: float, atol: float) -> bool:
+    try:
+        torch.testing.assert_close(theirs, ours, rtol=rtol, atol=atol)
+    except AssertionError:
+        return False
+    return True
+
+
+def _first_not_finite(values: Sequence[float]) -> float:
+    return next((step for step, value in enumerate(values, start=1) if not math.isfinite(value)), math.inf)
+
+
+def check_series(
+    name: Quantity, baseline: Sequence[float], candidate: Sequence[float], *, rtol: float, atol: float
+) -> Check:
+    """`assert_close` alone would pass two empty lists, and two infinities."""
+    if not baseline or not candidate:
+        return Check(name, "not_checked", f"the {'candidate' if baseline else 'baseline'} logged none")
+    broken = _first_not_finite(baseline), _first_not_finite(candidate)
+    shared = min(len(baseline), len(candidate))
+    sound = int(min(shared, min(broken) - 1))
+    ours, theirs = (torch.tensor(values[:sound], dtype=torch.float64) for values in (baseline, candidate))
+    largest = float((theirs - ours).abs().max()) if sound else math.nan
+    whole = sound == len(baseline) == len(candidate)
+    usual = whole and _are_close(ours, theirs, USUAL_TOLERANCE, USUAL_TOLERANCE)
+    details = {"rtol": rtol, "atol": atol, "max_difference": largest, "within_2_percent": usual}
+
+    def failure(step: int, finding: str) -> Check:
+        return Check(name, "fail", f"step {step}: {finding}", details, Divergence(step, name), (finding,))
+
+    if not _are_close(ours, theirs, rtol, atol):
+        index = int((~torch.isclose(theirs, ours, rtol=rtol, atol=atol)).nonzero()[0])
+        return failure(index + 1, f"the {name} is {candidate[index]:.7g} against the baseline's {baseline[index]:.7g}")
+    if sound < shared and broken[0] == broken[1]:
+        return Check(name, "error", f"the {name} is NaN or infinite on both sides from step {sound + 1}", details)
+    if sound < shared:
+        return failure(
+            sound + 1, f"the {'baseline' if broken[0] < broken[1] else 'candidate'}'s {name} is NaN or infinite"
+        )
+    if not whole:
+        return failure(sound + 1, f"the candidate logged {len(candidate)} steps and the baseline {len(baseline)}")
+    return Check(
+        name, "pass", f"largest difference {largest:.1e} (assert_close, rtol {rtol:.2g}, atol {atol:.2g})", details
+    )

@@ -1,0 +1,119 @@
+"""The command line, and the exit codes."""
+
+import argparse
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from orchestrator.errors import UsageError, suggest
+
+USAGE, NO_VERDICT, INTERRUPTED = 2, 3, 130
+_COMMANDS = {
+    "list": "the experiments, a line each",
+    "plan": "show what would run and write its config files; start nothing",
+}
+_EPILOG = """commands:
+  (none)  plan, launch, judge, report
+{commands}
+
+examples:
+  twinrun +experiment=cp_equivalence
+  twinrun +experiment=cp_equivalence data.padding=left
+  twinrun candidate.parallelism.tp=2 model=smollm_135m model.overrides.num_hidden_layers=2 --cfg job
+  twinrun -m +experiment=cp_equivalence candidate.parallelism.dp_shard=1,2 candidate.parallelism.cp=1,2,4
+
+Top-level keys describe both sides; baseline.KEY and candidate.KEY set one. `--cfg job` shows every key.
+`python launch.py` and `twinrun` are the same program.
+
+exit codes: 0 pass, 1 fail, 2 bad config or usage, 3 no verdict, 130 interrupted
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="twinrun",
+        usage="%(prog)s [COMMAND] [FLAG ...] [KEY=VALUE ...]",
+        description="Trains with and without a feature, and says whether and where the two runs differ.",
+        epilog=_EPILOG.format(commands="\n".join(f"  {name:<8}{text}" for name, text in _COMMANDS.items())),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over keys that are given several values")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config, and run nothing")
+    parser.add_argument("--resolve", action="store_true", help="accepted for Hydra's sake: --cfg always resolves")
+    parser.add_argument(
+        "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml"
+    )
+    return parser
+
+
+def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
+    if not words or "=" in words[0] or words[0].startswith("~"):
+        return None, words
+    if words[0] not in _COMMANDS:
+        hint = suggest(words[0], _COMMANDS)
+        raise UsageError(f"Unknown command {words[0]!r}. {hint} To run an experiment: +experiment=NAME.")
+    return words[0], words[1:]
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    command, words = _split_command(options.words)
+    # Imported here, so that --help answers at once.
+    from orchestrator.config.catalog import Catalog
+    from orchestrator.config.overrides import parse_overrides
+    from orchestrator.config.request import build_request
+    from orchestrator.launch.pipeline import launch, plan_only
+    from orchestrator.plan.write import to_yaml
+    from orchestrator.report.console import make_console, print_rows
+    from orchestrator.report.result import EXIT_CODES
+
+    catalog, console = Catalog(options.config_dir), make_console()
+    if command == "list":
+        if words:
+            raise UsageError(f"`list` takes no {words[0]!r}.")
+        print_rows(console, list(catalog.experiments().items()), indent=0)
+        return 0
+    request = build_request(parse_overrides(words, multirun=options.multirun), catalog)
+    if options.cfg:
+        print(to_yaml(request.document), end="")
+        return 0
+    if command == "plan":
+        plan_only(request, console)
+        return 0
+    result = launch(request, console, ("--config-dir", str(options.config_dir)) if options.config_dir else ())
+    from orchestrator.report.terminal import show_result
+
+    show_result(console, result)
+    return EXIT_CODES[result.verdict]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Python's own exit code for an uncaught exception is 1, which would read as `fail`."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
+            signal.signal(stop, signal.default_int_handler)
+    try:
+        return _run(arguments)
+    except UsageError as error:
+        print(f"twinrun: {error}", file=sys.stderr)
+        return USAGE
+    except KeyboardInterrupt:
+        print("\ntwinrun: interrupted. The same command will run only what is missing.", file=sys.stderr)
+        return INTERRUPTED
+    except OSError as error:
+        print(f"twinrun: no verdict: {error}", file=sys.stderr)
+        return NO_VERDICT
+    except Exception:
+        traceback.print_exc()
+        print("twinrun: no verdict: the error above is a bug in twinrun.", file=sys.stderr)
+        return NO_VERDICT

@@ -1,0 +1,1 @@
+"""The typed config, and how YAML files and overrides become one."""

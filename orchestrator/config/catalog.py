@@ -1,0 +1,100 @@
+"""The YAML files of twinrun and of the user, and Hydra's composition of them."""
+
+import contextlib
+import functools
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator import paths
+from orchestrator.config.overrides import format_value
+from orchestrator.config.trees import Tree
+from orchestrator.errors import UsageError, suggest
+from orchestrator.textfile import read_text
+
+PRESET_GROUPS = ("model", "data", "recipe", "launcher")
+GROUPS = ("experiment", *PRESET_GROUPS)
+
+
+def _files(root: Path, group: str) -> dict[str, Path]:
+    found = (path for path in (root / group).rglob("*") if path.suffix in (".yaml", ".yml"))
+    return {path.relative_to(root / group).with_suffix("").as_posix(): path for path in sorted(found)}
+
+
+def _load(path: Path) -> Tree:
+    try:
+        tree = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        reason = re.sub(r'\s+in "<[^"]*>",', " at", " ".join(str(error).split()))
+        raise UsageError(f"{path} is not a valid YAML config: {reason}") from None
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} should hold keys and values, not a list.")
+    return {str(key): value for key, value in tree.items()}
+
+
+class Catalog:
+    """The config groups on offer: twinrun's own, and those under the user's `--config-dir`."""
+
+    def __init__(self, config_dir: Path | None = None) -> None:
+        if config_dir and not any((config_dir / group).is_dir() for group in GROUPS):
+            raise UsageError(
+                f"--config-dir {config_dir}: put your experiments in {config_dir / 'experiment'}/NAME.yaml."
+            )
+        self._own = {group: _files(paths.CONF, group) for group in GROUPS}
+        self._users = {group: _files(config_dir, group) if config_dir else {} for group in GROUPS}
+        self.compose = functools.cache(self._compose)
+        self.preset = functools.cache(self._preset)
+
+    def _find(self, group: str, name: str) -> Path:
+        own, users = self._own[group].get(name), self._users[group].get(name)
+        if own and users and not own.samefile(users):
+            raise UsageError(f"{users} has the name of a built-in {group}. Rename it.")
+        if path := own or users:
+            return path
+        raise UsageError(f"Unknown {group} {name!r}. {suggest(name, self._own[group] | self._users[group])}")
+
+    def experiments(self) -> dict[str, str]:
+        """Each experiment's name and description."""
+        files = self._own["experiment"] | self._users["experiment"]
+        return {name: str(_load(path).get("description", "")) for name, path in sorted(files.items())}
+
+    def _preset(self, group: str, name: str) -> Tree:
+        return self.compose(((group, name),))[group]
+
+    def _compose(self, choices: tuple[tuple[str, str], ...]) -> Tree:
+        """The YAML for one choice of groups, with interpolations left as they are."""
+        for group, name in choices:
+            _load(self._find(group, name))  # so that a syntax error names the user's file
+        lines = [f"{'+' * (group == 'experiment')}{group}={format_value(name)}" for group, name in choices]
+        with self._clean_copies() as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Hydra's advice on `_self_`
+            try:
+                with initialize_config_dir(str(paths.CONF), version_base="1.3"):
+                    composed = compose("config", [f"hydra.searchpath=[{format_value(folder)}]", *lines])
+            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+                reason = " ".join(str(error).partition("Config search path")[0].split())
+                raise UsageError(f"Cannot compose {' '.join(lines)}: {reason}") from None
+        tree: Any = OmegaConf.to_container(composed)
+        return tree
+
+    @contextlib.contextmanager
+    def _clean_copies(self) -> Iterator[str]:
+        """The user's files in plain UTF-8, since a byte-order mark would hide the `@package` line from Hydra."""
+        with tempfile.TemporaryDirectory(prefix="twinrun-conf-") as folder:
+            for group, files in self._users.items():
+                for name, path in files.items():
+                    copy = Path(folder, group, f"{name}.yaml")
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    header = "# @package _global_\n" if group == "experiment" else ""
+                    with contextlib.suppress(UsageError):  # an unreadable file matters only when it is chosen
+                        copy.write_text(header + read_text(path), encoding="utf-8")
+            yield folder

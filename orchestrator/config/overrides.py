@@ -1,0 +1,71 @@
+"""The command line's overrides, read with Hydra's parser."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.core.override_parser.types import RangeSweep
+from hydra.errors import HydraException
+
+from orchestrator.errors import UsageError
+
+_MAX_RANGE = 1_000_000
+_PLAIN = re.compile(r"[A-Za-z_/.][\w/.\-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    values: tuple[Any, ...]  # more than one is an axis of a sweep; none deletes the key
+
+
+def _values(override: HydraOverride) -> tuple[Any, ...]:
+    if override.is_delete():
+        return ()
+    if not override.is_sweep_override():
+        return (override.value(),)
+    if not (override.is_choice_sweep() or override.is_range_sweep()):
+        raise UsageError(f"{override.input_line}: a sweep is a list (a,b,c) or a range(start,stop).")
+    sweep = override.value()
+    if isinstance(sweep, RangeSweep) and not (sweep.step and 0 < (sweep.stop - sweep.start) / sweep.step <= _MAX_RANGE):
+        raise UsageError(f"{override.input_line}: a range must hold between 1 and {_MAX_RANGE:,} values.")
+    return tuple(override.sweep_iterator(transformer=HydraOverride._convert_value))
+
+
+def parse_overrides(lines: Sequence[str], *, multirun: bool) -> list[Override]:
+    parser = OverridesParser.create()
+    overrides = []
+    for line in lines:
+        try:
+            parsed = parser.parse_overrides([line])[0]
+        except HydraException:
+            raise UsageError(
+                f"Cannot read the override {line!r}. Write KEY=VALUE, and quote a value that has commas, "
+                f"brackets or other signs twice: \"key='a value'\"."
+            ) from None
+        key, values = parsed.key_or_group, _values(parsed)
+        if re.match(r"hydra[./]", key):
+            raise UsageError(f"{key}: twinrun does its own launching. Use output_dir and launcher instead.")
+        if parsed.package is not None:
+            raise UsageError(f"{line}: to choose a preset for one side, write candidate.{key}=NAME.")
+        if len(values) > 1 and not multirun:
+            raise UsageError(f"{line} has several values. Add -m to sweep over them, or quote them to keep one value.")
+        overrides.append(Override(key, values))
+    return overrides
+
+
+def format_value(value: Any) -> str:
+    """A value as Hydra's parser would read it back."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{format_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(format_value, value)) + "]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if _PLAIN.fullmatch(value) and not re.fullmatch(r"true|false|null|inf|nan|\.\d.*", value, re.IGNORECASE):
+        return value
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda end: end[1] * 2 + ("\\'" if end[2] else ""), value) + "'"

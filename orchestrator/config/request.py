@@ -1,0 +1,138 @@
+"""Overrides and grids become the points of one launch.
+
+Hydra composes once for each choice of groups. Values are then set on plain trees, which is what lets a
+sweep of thousands of points be planned in seconds.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.config import trees
+from orchestrator.config.catalog import GROUPS, PRESET_GROUPS, Catalog
+from orchestrator.config.overrides import Override, format_value
+from orchestrator.config.schema import LAUNCH_KEYS, SIDES, Config, Point, Request
+from orchestrator.config.trees import Tree
+from orchestrator.config.validate import build_config, build_side, check_key
+from orchestrator.errors import UsageError
+
+Axes = dict[str, tuple[Any, ...]]
+
+_DEFAULTS = dataclasses.asdict(Config())
+_DELETED = object()
+
+
+def _is_choice(key: str, value: Any) -> bool:
+    return key in GROUPS and not isinstance(value, dict) and value is not _DELETED
+
+
+def _with_presets(tree: Tree, catalog: Catalog) -> Tree:
+    """`model: tiny_moe`, at the top or under a side, stands for that preset's keys."""
+    expanded = dict(tree)
+    for key, value in tree.items():
+        if key in PRESET_GROUPS and isinstance(value, str):
+            expanded[key] = catalog.preset(key, value)
+        elif key in SIDES and isinstance(value, dict):
+            expanded[key] = _with_presets(value, catalog)
+        elif value is None and isinstance(_DEFAULTS.get(key), dict):
+            del expanded[key]  # a section whose lines are all commented out
+    return expanded
+
+
+def _tree(settings: Tree, catalog: Catalog) -> Tree:
+    choices = {key: str(value) for key, value in settings.items() if _is_choice(key, value)}
+    tree = catalog.compose(tuple(choices.items()))
+    # The command line's choice of a preset wins over one that the experiment names.
+    tree = _with_presets(tree | {key: name for key, name in choices.items() if isinstance(tree.get(key), str)}, catalog)
+    for key in sorted(settings.keys() - choices.keys(), key=lambda key: (key.count("."), key)):
+        if settings[key] is _DELETED:
+            tree = trees.without(tree, key)
+            continue
+        overlay = _with_presets(trees.nest(key, settings[key]), catalog)
+        if key.endswith(".model") and isinstance(settings[key], str):
+            tree = trees.without(tree, f"{key}.config")
+        tree = trees.merge(tree, overlay)
+    return trees.merge(_DEFAULTS, tree)
+
+
+def _resolved(tree: Tree) -> Tree:
+    if "${" not in repr(tree):
+        return tree
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return resolved
+
+
+def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
+    tree = _resolved(_tree(settings, catalog))
+    lines = [
+        f"~{key}" if value is _DELETED else f"{'+' * (key == 'experiment')}{key}={format_value(value)}"
+        for key, value in settings.items()
+        if key != "output_dir" and not trees.is_secret(key)
+    ]
+    return Point(
+        axes={key: settings[key] for key in swept},
+        config=build_config(tree),
+        baseline=build_side(tree, "baseline"),
+        candidate=build_side(tree, "candidate"),
+        overrides=tuple(lines),
+    )
+
+
+def _grid(config: Config) -> Axes:
+    axes = {}
+    for key, values in trees.flatten(config.grid).items():
+        if not isinstance(values, list) or not values:
+            raise UsageError(f"grid: {key} should be a list of values, such as [1, 2].")
+        check_key(key)
+        axes[key] = tuple(values)
+    return axes
+
+
+def _combinations(axes: Axes) -> Iterator[Tree]:
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def _first(axes: Axes) -> Tree:
+    return {key: values[0] for key, values in axes.items()}
+
+
+def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
+    """The axes of each experiment: its own grid, where a key on the command line replaces that key's axis."""
+    found = []
+    for choice in _combinations({key: values for key, values in given.items() if key == "experiment"}):
+        config = build_config(_resolved(_tree(_first(given) | choice, catalog)))
+        chosen = {key: (name,) for key, name in choice.items()}
+        found.append(chosen | _grid(config) | given | chosen)
+        size = sum(math.prod(map(len, axes.values())) for axes in found)
+        if size > config.max_pairs:
+            raise UsageError(f"This sweep has {size:,} pairs, over the limit of {config.max_pairs:,}. Raise max_pairs.")
+    return found
+
+
+def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
+    given = {override.key: override.values or (_DELETED,) for override in overrides}
+    for key in given.keys() - {"experiment"}:
+        check_key(key)
+    experiments = _experiments(given, catalog)
+    swept = {key: values for axes in (given, *experiments) for key, values in axes.items() if len(values) > 1}
+    for key in swept:
+        if key.partition(".")[0] in LAUNCH_KEYS:
+            raise UsageError(f"{key} holds for a whole launch, so it cannot be swept. Give it one value.")
+    points = tuple(
+        _point(settings, [key for key in settings if key in swept], catalog)
+        for axes in experiments
+        for settings in _combinations(axes)
+    )
+    document = _resolved(_tree(_first(experiments[0]), catalog))
+    document["grid"] = {key: list(values) for key, values in swept.items()}
+    names = given.get("experiment", ("run",))
+    name = str(names[0]) if len(names) == 1 else "sweep"
+    return Request(name=name, points=points, document=trees.hide_secrets(document))

@@ -1,0 +1,219 @@
+"""Every config key, with its type and default. docs/config.md describes them."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _text(value: Any) -> Any:
+    """YAML reads `1` and `true` as a number and a flag; an argument or a variable is text all the same."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+AnyCase = BeforeValidator(_lower)
+Text = Annotated[str, BeforeValidator(_text)]
+Size = Annotated[int, BeforeValidator(_not_bool), Field(ge=1, lt=2**31)]
+Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**31)]
+Positive = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
+Level = Literal["exact", "rounding", "approximate"]
+CheckName = Literal["weights", "batch", "outputs", "loss", "gradients", "grad_norm", "clipping", "updates", "replicas"]
+
+
+class Section:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism(Section):
+    dp_replicate: Size = 1
+    dp_shard: Size = 1
+    tp: Size = 1
+    cp: Size = 1
+    ep: Size = 1
+    cp_comm: Annotated[Literal["alltoall", "allgather"], AnyCase] = "alltoall"
+    fp8: bool = False
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ranks hold different rows of a batch."""
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def world_size(self) -> int:
+        """Experts are spread over the dp_shard and tp ranks; with neither, ep has ranks of its own."""
+        own_ranks = self.ep if self.dp_shard * self.tp == 1 else 1
+        return self.data_ranks * self.tp * self.cp * own_ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fsdp(Section):
+    version: Literal[1, 2] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Section):
+    steps: Size = 10
+    global_batch: Size = 8
+    grad_accum: Size = 1
+    seq_len: Annotated[Size, Field(ge=4)] = 64
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = "fp32"
+    seed: Count = 0
+    optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
+    lr: Positive = 1e-4
+    warmup: Count = 0
+    clip_norm: NonNegative | None = 1.0
+    activation_checkpointing: bool = False
+    compile: bool = False
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Section):
+    path: Text | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    attention: Annotated[
+        Literal["sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3"], AnyCase
+    ] = "sdpa"
+    dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Section):
+    path: Text | None = None
+    padding: Annotated[Literal["right", "left"], AnyCase] = "right"
+    packing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Section):
+    name: Literal["trainer"] = "trainer"
+    path: Text | None = None
+    args: list[Text] | Text = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side(Section):
+    """All that `baseline.KEY` and `candidate.KEY` can set."""
+
+    parallelism: Parallelism = Parallelism()
+    fsdp: Fsdp = Fsdp()
+    train: Train = field(default_factory=Train)
+    model: Model = field(default_factory=Model)
+    data: Data = Data()
+    recipe: Recipe = field(default_factory=Recipe)
+    python: Text | None = None
+    env: dict[str, Text] = field(default_factory=dict)
+
+    @property
+    def micro_batch(self) -> int:
+        return self.train.global_batch // (self.parallelism.data_ranks * self.train.grad_accum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance(Section):
+    rtol: NonNegative | None = None
+    atol: NonNegative | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise(Section):
+    runs: Annotated[Size, Field(le=100)] = 2
+    margin: Annotated[Positive, Field(ge=1)] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sqnr(Section):
+    outputs: NonNegative = 15.0
+    weights: NonNegative = 15.0
+    gradients: NonNegative = 10.0
+    updates: NonNegative = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checks(Section):
+    level: Annotated[Level | None, AnyCase] = None
+    loss: Tolerance = Tolerance()
+    grad_norm: Tolerance = Tolerance()
+    noise: Noise = Noise()
+    sqnr: Sqnr = Sqnr()
+    require: list[CheckName] = field(default_factory=lambda: ["gradients"])
+    sensitivity: Positive | None = None
+    probe: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launcher(Section):
+    name: Literal["local"] = "local"
+    start: Annotated[Literal["warm", "cold"] | None, AnyCase] = None
+    timeout: Positive = 3600.0
+    hang_timeout: Positive = 600.0
+    retries: Count = 2
+    threads: Size = 1
+    cores: Size | None = None
+    memory_gb: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Side):
+    """One point of a launch. The keys of `Side` describe both sides; `baseline` and `candidate` overlay them."""
+
+    description: Text = ""
+    baseline: dict[str, Any] = field(default_factory=dict)
+    candidate: dict[str, Any] = field(default_factory=dict)
+    grid: dict[str, Any] = field(default_factory=dict)
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    cpu_bridge: bool = True
+    checks: Checks = field(default_factory=Checks)
+    launcher: Launcher = Launcher()
+    output_dir: Text | None = None
+    cache: bool = True
+    cache_dir: Text | None = None
+    cache_max_gb: Positive = 5.0
+    max_pairs: Size = 10_000
+
+
+SIDE_KEYS = tuple(key.name for key in dataclasses.fields(Side))
+SIDES = ("baseline", "candidate")
+# These hold for a whole launch, so a sweep cannot vary them.
+LAUNCH_KEYS = ("launcher", "output_dir", "cache", "cache_dir", "cache_max_gb", "max_pairs", "grid")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    """One pair as the user asked for it."""
+
+    axes: dict[str, Any]  # the swept keys, with their values here
+    config: Config
+    baseline: Side
+    candidate: Side
+    overrides: tuple[str, ...]  # the command line that runs this point alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A whole launch as the user asked for it."""
+
+    name: str
+    points: tuple[Point, ...]
+    document: dict[str, Any]  # the composed config, with every swept key under `grid`
+
+    @property
+    def config(self) -> Config:
+        """For the keys that hold for the whole launch."""
+        return self.points[0].config

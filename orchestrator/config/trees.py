@@ -1,0 +1,56 @@
+"""Nested dictionaries, addressed by dotted keys. Nothing here changes its argument."""
+
+import re
+from typing import Any
+
+Tree = dict[str, Any]
+
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY|AUTH)($|_)", re.IGNORECASE)
+HIDDEN = "<hidden>"
+
+
+def merge(base: Tree, overlay: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in overlay.items():
+        if isinstance(merged.get(key), dict) and isinstance(value, dict):
+            value = merge(merged[key], value)
+        merged[key] = value
+    return merged
+
+
+def nest(key: str, value: Any) -> Tree:
+    head, _, rest = key.partition(".")
+    return {head: nest(rest, value) if rest else value}
+
+
+def without(tree: Tree, key: str) -> Tree:
+    head, _, rest = key.partition(".")
+    if rest and isinstance(tree.get(head), dict):
+        return {**tree, head: without(tree[head], rest)}
+    return tree if rest else {name: value for name, value in tree.items() if name != head}
+
+
+def flatten(tree: Tree, prefix: str = "") -> Tree:
+    flat: Tree = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def is_secret(key: str) -> bool:
+    """Whether a dotted key holds a credential: a variable under `env` that is named like one, or a hub token."""
+    *parents, name = key.split(".")
+    return name == "hub_token" or (parents[-1:] == ["env"] and bool(_SECRET.search(name)))
+
+
+def hide_secrets(tree: Tree, prefix: str = "") -> Tree:
+    """The tree as it may be written to a file."""
+    return {
+        key: hide_secrets(value, f"{prefix}{key}.")
+        if isinstance(value, dict)
+        else (HIDDEN if is_secret(f"{prefix}{key}") else value)
+        for key, value in tree.items()
+    }

@@ -1,0 +1,16 @@
+"""The exception for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad config or usage. The message names the cause and the mend, and is shown with no traceback."""
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the nearest of the known names, or lists them when none is near."""
+    known = sorted(known)
+    if nearest := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.6):
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return f"Choose from: {', '.join(known)}."

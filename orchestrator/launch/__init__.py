@@ -1,0 +1,1 @@
+"""One launch from end to end: plan, run what is missing, judge, report."""

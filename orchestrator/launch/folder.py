@@ -1,0 +1,25 @@
+"""Lays a plan out in its output folder."""
+
+from pathlib import Path
+
+from orchestrator.config.schema import Request
+from orchestrator.errors import UsageError
+from orchestrator.plan.spec import Plan
+from orchestrator.plan.write import to_yaml, write_run
+from orchestrator.record import files
+from orchestrator.store import output
+
+
+def choose_folder(request: Request) -> Path:
+    if request.config.output_dir:
+        return Path(request.config.output_dir).expanduser()
+    try:
+        return output.new_folder(request.name)
+    except OSError as error:
+        raise UsageError(f"Cannot make a folder under outputs/ here: {error.strerror}. Set output_dir.") from None
+
+
+def write_plan(plan: Plan, folder: Path) -> None:
+    files.write_bytes(folder / output.CONFIG, to_yaml(plan.request.document).encode())
+    for run in plan.runs:
+        write_run(run.spec, folder / run.folder)

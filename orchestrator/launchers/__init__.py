@@ -1,0 +1,28 @@
+"""Launchers start, watch and stop runs. They know nothing of checks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from orchestrator.plan.spec import PlannedRun
+from orchestrator.record.run import Fault
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    run: PlannedRun
+    folder: Path  # absolute, with the run's files already written
+    variables: dict[str, str]  # to add to the ranks' environment
+
+
+class Listener(Protocol):
+    def started(self, job: Job, how: str) -> None: ...
+
+    def idle(self) -> None:
+        """Called once, when the first runs have been started and there is nothing to do but wait."""
+
+    def reached(self, job: Job, step: int) -> None: ...
+
+    def retrying(self, job: Job, fault: Fault) -> None: ...
+
+    def ended(self, job: Job, fault: Fault | None, seconds: float) -> None: ...

@@ -1,0 +1,81 @@
+"""Finds why a run failed, and which rank failed first."""
+
+import contextlib
+import re
+import shutil
+import signal
+from pathlib import Path
+from typing import Any
+
+from orchestrator.record import files
+from orchestrator.record.run import Fault, FaultKind
+
+_KINDS: dict[FaultKind, re.Pattern[str]] = {
+    "out_of_memory": re.compile(
+        r"MemoryError|out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc"
+    ),
+    "port_taken": re.compile(r"EADDRINUSE|[Aa]ddress already in use"),
+    "disk_full": re.compile(r"No space left on device|Disk quota exceeded"),
+}
+# What the other ranks report when one has gone.
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|DistNetworkError|DistStoreError")
+
+
+def _kind(error: str) -> FaultKind:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.search(error)), "python_error")
+
+
+def tail(path: Path, size: int = 65536) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+def kernel_kills() -> int:
+    """How many processes the kernel has killed for lack of memory."""
+    for counter in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with contextlib.suppress(OSError):
+            if found := re.search(r"^oom_kill (\d+)", Path(counter).read_text(), re.MULTILINE):
+                return int(found[1])
+    return 0
+
+
+def _errors(folder: Path, world_size: int) -> list[tuple[int, dict[str, Any]]]:
+    """The ranks that raised an exception, the earliest first."""
+    found = []
+    for rank in range(world_size):
+        with contextlib.suppress(OSError, ValueError):
+            if "error" in (report := files.read_json(folder / files.rank_report(rank))):
+                found.append((rank, report))
+    return sorted(found, key=lambda item: item[1]["time"])
+
+
+def _raised(rank: int, report: dict[str, Any]) -> Fault:
+    error = " ".join(report["error"].split())
+    shown = error if len(error) <= 600 else f"{error[:600]}..."
+    return Fault(_kind(error), f"rank {rank} raised {shown}", files.rank_log(rank), report["traceback"])
+
+
+def _died(rank: int, code: int, killed_for_memory: bool) -> Fault:
+    if code == -signal.SIGKILL and killed_for_memory:
+        return Fault("out_of_memory", f"the kernel killed rank {rank} for lack of memory", files.rank_log(rank))
+    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    return Fault("dead_rank", f"rank {rank} {how}, with no Python error", files.rank_log(rank))
+
+
+def find_fault(folder: Path, world_size: int, exits: dict[int, int], *, killed_for_memory: bool) -> Fault:
+    """`exits` holds the exit codes of the ranks that ended by themselves, the earliest first."""
+    errors = _errors(folder, world_size)
+    for rank, report in errors:
+        if not _LOST_PEER.search(report["error"]) or _kind(report["error"]) == "port_taken":
+            return _raised(rank, report)
+    if shutil.disk_usage(folder).free < 2**16:
+        return Fault("disk_full", f"the disk that holds {folder} is full")
+    for rank, code in exits.items():
+        if code and rank not in dict(errors):
+            return _died(rank, code, killed_for_memory)
+    if errors:
+        return _raised(*errors[0])
+    log = tail(folder / files.LAUNCHER_LOG).strip() or "no message"
+    return Fault(_kind(log), f"the ranks could not be started: {log.splitlines()[-1]}", files.LAUNCHER_LOG)

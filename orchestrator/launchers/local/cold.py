@@ -1,0 +1,49 @@
+"""A cold start: plain `accelerate launch`."""
+
+import re
+import subprocess
+import uuid
+
+from orchestrator.launchers import Job
+from orchestrator.launchers.faults import tail
+from orchestrator.launchers.local.reaper import kill_marked
+from orchestrator.plan.command import accelerate_launch, launch_arguments
+from orchestrator.record import files
+
+_RUN = "TWINRUN_RUN"
+
+
+def exits_in_log(log: str) -> dict[int, int]:
+    """The ranks' exit codes, from the last words of torchrun or of accelerate's one-process launcher."""
+    listed = re.findall(r"rank\s*: (\d+) \(local_rank: \d+\)\s+exitcode\s*: (-?\d+)", log)
+    # torchrun names the first failure last, and stops the other ranks with SIGTERM.
+    exits = {int(rank): int(code) for index, (rank, code) in enumerate(reversed(listed)) if code != "-15" or not index}
+    if found := re.search(r"died with <Signals\.\w+: (\d+)>|non-zero exit status (\d+)", log):
+        return exits or {0: -int(found[1]) if found[1] else int(found[2])}
+    return exits
+
+
+class ColdRun:
+    def __init__(self, job: Job, environment: dict[str, str], port: int) -> None:
+        self._log, self._mark = job.folder / files.LAUNCHER_LOG, uuid.uuid4().hex
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [*accelerate_launch(job.run.spec), *launch_arguments(job.folder, port)],
+                env=environment | job.variables | {_RUN: self._mark},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def succeeded(self) -> bool | None:
+        code = self._process.poll()
+        return None if code is None else code == 0
+
+    def exits(self) -> dict[int, int]:
+        return exits_in_log(tail(self._log))
+
+    def stop(self) -> None:
+        # torchrun gives each rank a session of its own, so killing the launcher's group would miss them.
+        kill_marked(_RUN, self._mark)
+        self._process.wait()

@@ -1,0 +1,56 @@
+"""Shares this machine's cores, memory, GPUs and ports among concurrent runs."""
+
+import contextlib
+import random
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+from orchestrator.plan.footprint import host_memory
+from orchestrator.plan.machine import Machine
+from orchestrator.plan.spec import RunSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Grant:
+    threads: int
+    memory: int
+    gpus: tuple[str, ...]
+    port: int
+
+
+def free_port(taken: set[int]) -> int:
+    """Below the range from which the kernel gives ports to connections, so none can take it meanwhile."""
+    for port in random.SystemRandom().sample(range(15000, 32000), 200):
+        with contextlib.suppress(OSError), socket.create_server(("", port)):
+            if port not in taken:
+                return port
+    raise OSError("There is no free port between 15000 and 32000")
+
+
+class Resources:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._memory = min(machine.memory, psutil.virtual_memory().available)
+        self._grants: list[Grant] = []
+
+    @property
+    def busy(self) -> bool:
+        """One thread more than there are cores fills the gaps in which ranks wait for each other."""
+        return sum(grant.threads for grant in self._grants) > self._machine.cores
+
+    def take(self, spec: RunSpec) -> Grant | None:
+        """A run that has the machine to itself is always let in: the plan has refused those that cannot fit."""
+        memory = host_memory(spec)
+        in_use = {gpu for grant in self._grants for gpu in grant.gpus}
+        needed = spec.world_size if spec.device == "cuda" else 0
+        gpus = tuple(gpu.id for gpu in self._machine.gpus if gpu.id not in in_use)[:needed]
+        if self._grants and (len(gpus) < needed or memory + sum(grant.memory for grant in self._grants) > self._memory):
+            return None
+        port = free_port({grant.port for grant in self._grants})
+        self._grants.append(Grant(spec.world_size * spec.threads, memory, gpus, port))
+        return self._grants[-1]
+
+    def give_back(self, grant: Grant) -> None:
+        self._grants.remove(grant)

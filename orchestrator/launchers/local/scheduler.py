@@ -1,0 +1,124 @@
+"""Keeps this machine busy with runs until all have ended."""
+
+import contextlib
+import shutil
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from orchestrator.config.schema import Launcher
+from orchestrator.launchers import Job, Listener
+from orchestrator.launchers.faults import find_fault, kernel_kills
+from orchestrator.launchers.local.reaper import reaped
+from orchestrator.launchers.local.resources import Grant, Resources
+from orchestrator.launchers.local.starter import Processes, Starter, server_key
+from orchestrator.plan.machine import Machine
+from orchestrator.record import files
+from orchestrator.record.run import Fault
+
+_POLL = 0.02
+_START_UP = 120.0  # seconds of silence that imports may take, however short the hang timeout is
+_LOOK_AHEAD = 50  # how far down the queue a run that fits is looked for
+
+
+@dataclass
+class _Attempt:
+    job: Job
+    grant: Grant
+    processes: Processes
+    began: float = field(default_factory=time.monotonic)
+    stirred: float = field(default_factory=time.monotonic)
+    kernel_kills: int = field(default_factory=kernel_kills)
+    step: int = 0
+    signs_of_life: tuple[int, ...] = ()
+
+    def look(self) -> None:
+        """A new micro-batch or a new line in a log is progress."""
+        signs = []
+        for path in (self.job.folder / files.PROGRESS, *(self.job.folder / files.LOGS).glob("*")):
+            with contextlib.suppress(OSError):
+                signs.append(path.stat().st_mtime_ns)
+        if tuple(signs) != self.signs_of_life:
+            self.signs_of_life, self.stirred = tuple(signs), time.monotonic()
+            with contextlib.suppress(OSError, ValueError):
+                self.step = int((self.job.folder / files.PROGRESS).read_text())
+
+
+class _Scheduler:
+    def __init__(
+        self, jobs: list[Job], settings: Launcher, machine: Machine, listener: Listener, starter: Starter
+    ) -> None:
+        self._settings, self._listener, self._starter = settings, listener, starter
+        self._resources = Resources(machine)
+        # Runs that share a fork server stay together; the largest go first, and small ones fill the end.
+        self._waiting = sorted(jobs, key=lambda job: (server_key(job.run.spec), -job.run.spec.world_size))
+        self._users = Counter(server_key(job.run.spec) for job in jobs)
+        self._running: list[_Attempt] = []
+        self._retries: Counter[Job] = Counter()
+
+    def run(self) -> None:
+        try:
+            self._admit()
+            self._listener.idle()
+            while self._waiting or self._running:
+                self._admit()
+                time.sleep(_POLL)
+                for attempt in list(self._running):
+                    self._watch(attempt)
+        finally:
+            self._starter.keep_only(set())
+
+    def _admit(self) -> None:
+        for job in self._waiting[:_LOOK_AHEAD]:
+            if self._resources.busy:
+                return
+            if grant := self._resources.take(job.run.spec):
+                self._waiting.remove(job)
+                for leftover in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT, files.PROBE):
+                    shutil.rmtree(job.folder / leftover, ignore_errors=True)
+                (job.folder / files.LOGS).mkdir()
+                self._running.append(_Attempt(job, grant, self._starter.start(job, grant)))
+                self._listener.started(job, self._starter.how(job.run.spec))
+
+    def _overdue(self, attempt: _Attempt) -> Fault | None:
+        now, limits = time.monotonic(), self._settings
+        where = f"in step {attempt.step}" if attempt.step else "before its first step"
+        if now - attempt.began > limits.timeout:
+            return Fault("timeout", f"stopped {where}, after launcher.timeout={limits.timeout:g} s", files.LOGS)
+        if now - attempt.stirred > max(limits.hang_timeout, 0 if attempt.step else _START_UP):
+            return Fault("hang", f"no progress {where} for launcher.hang_timeout={limits.hang_timeout:g} s", files.LOGS)
+        return None
+
+    def _watch(self, attempt: _Attempt) -> None:
+        succeeded, step = attempt.processes.succeeded(), attempt.step
+        attempt.look()
+        if attempt.step != step:
+            self._listener.reached(attempt.job, attempt.step)
+        fault = self._overdue(attempt) if succeeded is None else None
+        if succeeded is None and fault is None:
+            return
+        attempt.processes.stop()
+        if succeeded is False:
+            job, exits = attempt.job, attempt.processes.exits()
+            killed = kernel_kills() > attempt.kernel_kills
+            fault = find_fault(job.folder, job.run.spec.world_size, exits, killed_for_memory=killed)
+        self._end(attempt, fault)
+
+    def _end(self, attempt: _Attempt, fault: Fault | None) -> None:
+        job = attempt.job
+        self._running.remove(attempt)
+        self._resources.give_back(attempt.grant)
+        if fault and fault.kind == "port_taken" and self._retries[job] < self._settings.retries:
+            self._retries[job] += 1
+            self._waiting.insert(0, job)
+            self._listener.retrying(job, fault)
+            return
+        self._users[server_key(job.run.spec)] -= 1
+        self._starter.keep_only(set(+self._users))
+        self._admit()  # before the listener, which may take a while to read the run
+        self._listener.ended(job, fault, time.monotonic() - attempt.began)
+
+
+def run_locally(jobs: list[Job], settings: Launcher, machine: Machine, listener: Listener) -> None:
+    with reaped() as mark:
+        _Scheduler(jobs, settings, machine, listener, Starter(settings.start, jobs, mark)).run()

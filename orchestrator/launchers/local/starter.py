@@ -1,0 +1,55 @@
+"""Starts a run warm or cold, and keeps the fork servers."""
+
+import sys
+from typing import Protocol
+
+from orchestrator.launchers import Job
+from orchestrator.launchers.local.cold import ColdRun
+from orchestrator.launchers.local.resources import Grant
+from orchestrator.launchers.local.warm import ForkServer
+from orchestrator.plan.command import inherited_environment, run_variables
+from orchestrator.plan.spec import RunSpec
+
+ServerKey = tuple[str, tuple[tuple[str, str], ...]]
+
+
+class Processes(Protocol):
+    """The ranks of one run."""
+
+    def succeeded(self) -> bool | None:
+        """None while they are running."""
+
+    def exits(self) -> dict[int, int]: ...
+
+    def stop(self) -> None: ...
+
+
+def server_key(spec: RunSpec) -> ServerKey:
+    return spec.interpreter.executable, tuple(sorted(run_variables(spec).items()))
+
+
+class Starter:
+    def __init__(self, start: str | None, jobs: list[Job], mark: dict[str, str]) -> None:
+        self._start = start
+        self._environment = inherited_environment() | mark
+        self._servers: dict[ServerKey, ForkServer] = {}
+        architectures = {job.run.spec.architecture.module for job in jobs}
+        self._modules = [f"transformers.models.{name}.modeling_{name}" for name in sorted(architectures)]
+
+    def how(self, spec: RunSpec) -> str:
+        """A process that has touched CUDA cannot fork, and importing a library may touch it."""
+        return self._start or ("warm" if spec.device == "cpu" and sys.platform == "linux" else "cold")
+
+    def start(self, job: Job, grant: Grant) -> Processes:
+        spec, key = job.run.spec, server_key(job.run.spec)
+        environment = self._environment | run_variables(spec)
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {}
+        if self.how(spec) == "cold":
+            return ColdRun(job, environment | gpus, grant.port)
+        if key not in self._servers or not self._servers[key].alive:
+            self._servers[key] = ForkServer(spec.interpreter.executable, environment, self._modules)
+        return self._servers[key].start(job, gpus, grant.port)
+
+    def keep_only(self, keys: set[ServerKey]) -> None:
+        for key in self._servers.keys() - keys:
+            self._servers.pop(key).close()

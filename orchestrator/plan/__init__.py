@@ -1,0 +1,1 @@
+"""Config to pairs of run specs, and the files that launch them."""

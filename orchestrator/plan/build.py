@@ -1,0 +1,177 @@
+"""Makes one plan of all the points of a launch. Equal runs are planned once."""
+
+import dataclasses
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.config import trees
+from orchestrator.config.schema import Point, Request
+from orchestrator.errors import UsageError
+from orchestrator.plan import differences
+from orchestrator.plan.footprint import host_memory
+from orchestrator.plan.inputs import InputReader, Inputs
+from orchestrator.plan.machine import Machine
+from orchestrator.plan.rules import impossibilities
+from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec
+from orchestrator.record import files
+
+_SAME_SIDES = (
+    "The two sides are the same. Choose an experiment (+experiment=cp_equivalence; `list` shows them), "
+    "or set a key for one side (candidate.parallelism.cp=2)."
+)
+
+
+class _Refusal(Exception):
+    def __init__(self, verdict: Literal["skipped", "error"], reason: str) -> None:
+        self.verdict, self.reason = verdict, reason
+
+
+def label(settings: dict[str, Any]) -> str:
+    """`cp=2,precision=bf16`: each key without the parts that tell nothing."""
+
+    def short(key: str) -> str:
+        return re.sub(r"^candidate\.|\b(parallelism|train|overrides|config)\.", "", key)
+
+    def shown(key: str, value: Any) -> str:
+        if trees.is_secret(key):
+            return trees.HIDDEN
+        if isinstance(value, list):
+            return " ".join(map(str, value))
+        is_path = key.endswith("path") and isinstance(value, str)
+        return Path(value).name if is_path else value if isinstance(value, str) else str(value).lower()
+
+    return ",".join(f"{short(key)}={shown(key, value)}" for key, value in settings.items())
+
+
+def _candidate_label(differing: differences.Differences) -> str:
+    implied = {"fsdp.version"} if {"parallelism.cp", "parallelism.dp_shard"} & differing.keys() else set()
+    shown = [key for key in differing if key not in implied]
+    return label({key: differing[key][1] for key in shown[:4]}) + (",..." if shown[4:] else "")
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._used: Counter[str] = Counter()
+
+    def unique(self, name: str) -> str:
+        self._used[name.lower()] += 1  # some file systems ignore case
+        return name if self._used[name.lower()] == 1 else self.unique(f"{name}-{self._used[name.lower()]}")
+
+
+class _Planner:
+    def __init__(self, machine: Machine, reader: InputReader) -> None:
+        self._machine, self._reader = machine, reader
+        self.runs: dict[str, PlannedRun] = {}
+        self._folders, self._pair_names = _Names(), _Names()
+
+    def _device(self, point: Point, sides: list[Inputs]) -> tuple[Device, str]:
+        needed = max(inputs.side.parallelism.world_size for inputs in sides)
+        gpus = len(self._machine.gpus)
+        usable = gpus if gpus and all(inputs.interpreter.has_cuda for inputs in sides) else 0
+        found = f"this machine has {gpus}" + (", and torch was built without CUDA" if usable < gpus else "")
+        if point.config.device == "cuda" and usable < needed:
+            raise _Refusal(
+                "error", f"device=cuda needs {needed} GPUs and {found}. Use device=cpu, or a smaller layout."
+            )
+        if point.config.device != "auto":
+            return point.config.device, f"device: {point.config.device}, as asked"
+        device: Device = "cuda" if usable >= needed else "cpu"
+        return device, f"device: {device} for both sides (GPUs: the larger side needs {needed}, {found})"
+
+    def _spec(self, point: Point, inputs: Inputs, device: Device, *, dropout: bool) -> RunSpec:
+        model = inputs.model
+        if not dropout:
+            model = dataclasses.replace(model, config=model.config | dict.fromkeys(model.dropout, 0.0))
+        spec = RunSpec(
+            side=inputs.side,
+            device=device,
+            architecture=inputs.architecture,
+            model=model,
+            documents=inputs.documents,
+            interpreter=inputs.interpreter,
+            cpu_bridge=point.config.cpu_bridge and device == "cpu",
+            probe=point.config.checks.probe,
+            threads=point.config.launcher.threads,
+        )
+        for reason in impossibilities(spec):
+            raise _Refusal("skipped", reason)
+        return spec
+
+    def _check_fit(self, spec: RunSpec) -> None:
+        if (needed := host_memory(spec)) > self._machine.memory:
+            raise _Refusal(
+                "error",
+                f"A run of {spec.world_size} ranks needs about {needed / 2**30:.1f} GiB and this machine has "
+                f"{self._machine.memory / 2**30:.1f}. Use fewer ranks, cut the model down with model.overrides, "
+                "or overrule this with launcher.memory_gb.",
+            )
+
+    def _run(self, spec: RunSpec, name: str) -> PlannedRun:
+        if spec.identity not in self.runs:
+            safe = re.sub(r"[^\w=,.+\-]+", "_", name, flags=re.ASCII)[:80].strip(".,")
+            self.runs[spec.identity] = PlannedRun(f"runs/{self._folders.unique(safe)}", spec)
+        return self.runs[spec.identity]
+
+    def _noise(self, baseline: PlannedRun, count: int) -> tuple[PlannedRun, ...]:
+        kinds = [NoiseKind("repeat"), *(NoiseKind("rounding", seed) for seed in range(1, count + 1))]
+        if baseline.spec.model.size("num_experts"):
+            kinds.append(NoiseKind("ties"))
+        specs = {kind.name: dataclasses.replace(baseline.spec, noise=kind) for kind in kinds}
+        return tuple(
+            self.runs.setdefault(spec.identity, PlannedRun(f"{baseline.folder}/{files.NOISE}/{name}", spec))
+            for name, spec in specs.items()
+        )
+
+    def _pair(self, point: Point) -> Pair:
+        sides = [self._reader.read(point.baseline), self._reader.read(point.candidate)]
+        device, device_note = self._device(point, sides)
+        notes = [device_note]
+        dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
+        if not dropout and (fields := sides[0].model.dropout | sides[1].model.dropout):
+            notes.append(f"dropout is off ({', '.join(fields)}): these two sides cannot draw the same masks")
+        ours, theirs = (self._spec(point, inputs, device, dropout=dropout) for inputs in sides)
+        if not (differing := differences.differences(ours, theirs)):
+            raise _Refusal("skipped", _SAME_SIDES)
+        self._check_fit(ours)
+        self._check_fit(theirs)
+        checks = point.config.checks
+        level = checks.level or differences.default_level(differing, device)
+        name = self._pair_names.unique(label(point.axes) or _candidate_label(differing))
+        baseline = self._run(ours, "baseline")
+        return Pair(
+            name=name,
+            axes=point.axes,
+            overrides=point.overrides,
+            differences=differing,
+            level=level,
+            checks=checks,
+            notes=tuple(notes),
+            baseline=baseline,
+            candidate=self._run(theirs, name),
+            noise=self._noise(baseline, checks.noise.runs) if level == "rounding" and checks.probe else (),
+        )
+
+    def plan(self, point: Point) -> Pair | Refused:
+        needs_probe = [name for name in point.config.checks.require if name not in ("loss", "grad_norm")]
+        if needs_probe and not point.config.checks.probe:
+            raise UsageError(
+                f"checks.probe=false cannot make the required check {needs_probe[0]}. "
+                "To judge by losses alone, add 'checks.require=[loss]'."
+            )
+        try:
+            return self._pair(point)
+        except _Refusal as refusal:
+            name = self._pair_names.unique(label(point.axes) or "pair")
+            return Refused(name=name, axes=point.axes, verdict=refusal.verdict, reason=refusal.reason)
+
+
+def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
+    planner = _Planner(machine, InputReader(fetch_weights=fetch_weights))
+    points = tuple(planner.plan(point) for point in request.points)
+    if not planner.runs:
+        refused = [point for point in points if isinstance(point, Refused)]
+        reasons = "".join(f"\n  {point.name}: {point.reason}" for point in refused[:10])
+        raise UsageError(refused[0].reason if len(refused) == 1 else f"No point of this sweep can run.{reasons}")
+    return Plan(request=request, points=points, runs=tuple(planner.runs.values()))

@@ -1,0 +1,48 @@
+"""The command and the environment that start a run."""
+
+import os
+import re
+from pathlib import Path
+
+from orchestrator import paths
+from orchestrator.plan.spec import RunSpec
+from orchestrator.record import files
+
+# Left over from another launch, these would quietly turn a run into something else.
+_INHERITED = re.compile(
+    r"(ACCELERATE|FSDP|PARALLELISM_CONFIG|DEEPSPEED|MEGATRON_LM|TORCHELASTIC|PET|OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI)_.*"
+    r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|MPI_LOCAL(NRANKS|RANKID)"
+    r"|TWINRUN_(LAUNCH|RUN|FINGERPRINTED.*)"
+)
+
+
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _INHERITED.fullmatch(name)}
+
+
+def run_variables(spec: RunSpec) -> dict[str, str]:
+    """What a run's environment has beyond the inherited one."""
+    variables = {
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+        # The number of threads changes the order of sums, so it never follows how busy the machine is.
+        "OMP_NUM_THREADS": str(spec.threads),
+        "MKL_NUM_THREADS": str(spec.threads),
+    }
+    if spec.device == "cpu":
+        variables |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    return variables | spec.side.env
+
+
+def accelerate_launch(spec: RunSpec) -> list[str]:
+    return [spec.interpreter.executable, "-P", "-m", "accelerate.commands.launch"]
+
+
+def launch_arguments(folder: Path, port: int) -> list[str]:
+    return [
+        *("--config_file", str(folder / files.ACCELERATE_CONFIG)),
+        *("--main_process_port", str(port)),
+        *(str(paths.WORKER_ENTRY), str(folder / files.SPEC), str(folder)),
+    ]

@@ -1,0 +1,45 @@
+"""What differs between the two sides, and what follows from that."""
+
+from typing import Any
+
+from orchestrator.config import trees
+from orchestrator.config.schema import Level, Side
+from orchestrator.plan.spec import Device, RunSpec
+
+Differences = dict[str, tuple[Any, Any]]
+
+_CHANGE_NUMBERS = {"train.precision", "model.dtype", "parallelism.fp8"}
+_KEEP_BITS = {"train.activation_checkpointing"}
+
+
+def _keys(spec: RunSpec) -> dict[str, Any]:
+    side = spec.settings["side"]
+    model = {key: value for key, value in side["model"].items() if key != "overrides"} | {"config": spec.model.config}
+    return trees.flatten(side | {"model": model, "env": spec.side.env})
+
+
+def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
+    ours, theirs = _keys(baseline), _keys(candidate)
+    return {
+        key: (trees.HIDDEN, trees.HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    }
+
+
+def default_level(differing: Differences, device: Device) -> Level:
+    if differing.keys() & _CHANGE_NUMBERS:
+        return "approximate"
+    # GPU kernels are not all deterministic, so equal bits cannot be expected of them unasked.
+    return "exact" if device == "cpu" and differing.keys() <= _KEEP_BITS else "rounding"
+
+
+def draw_same_masks(baseline: Side, candidate: Side) -> bool:
+    """Dropout masks match when each rank draws the same shapes in the same order from the same kernels."""
+
+    def draws(side: Side) -> tuple[Any, ...]:
+        layout, train = side.parallelism, side.train
+        kernels = side.model.attention, train.compile, train.precision
+        return layout.data_ranks, layout.tp, layout.cp, layout.ep, train.grad_accum, *kernels
+
+    return draws(baseline) == draws(candidate)

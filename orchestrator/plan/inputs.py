@@ -1,0 +1,116 @@
+"""Looks up what a side's config names: its interpreter, model, data and script. Each is read once for a plan."""
+
+import dataclasses
+import functools
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Fsdp, Parallelism, Side
+from orchestrator.errors import UsageError, suggest
+from orchestrator.plan.architecture import Architecture, find_architecture
+from orchestrator.plan.documents import Documents, read_documents
+from orchestrator.plan.interpreter import Interpreter, inspect_interpreter
+from orchestrator.plan.model import ModelSource, find_model_folder, read_config, resolve_model
+
+# Fields of TrainingArguments that twinrun sets, and the key to use instead, if there is one.
+_OWNED_ARGUMENTS = {
+    **dict.fromkeys(("max_steps", "num_train_epochs"), "train.steps"),
+    **dict.fromkeys(("per_device_train_batch_size", "auto_find_batch_size"), "train.global_batch"),
+    **dict.fromkeys(("bf16", "fp16"), "train.precision"),
+    **dict.fromkeys(("activation_checkpointing", "gradient_checkpointing"), "train.activation_checkpointing"),
+    **dict.fromkeys(("torch_compile", "torch_compile_backend", "torch_compile_mode"), "train.compile"),
+    **dict.fromkeys(("fsdp", "fsdp_config", "parallelism_config", "deepspeed"), "parallelism"),
+    **dict.fromkeys(("logging_steps", "logging_strategy", "logging_nan_inf_filter", "train_sampling_strategy")),
+    **dict.fromkeys(("hub_token", "push_to_hub")),
+    "gradient_accumulation_steps": "train.grad_accum",
+    "learning_rate": "train.lr",
+    "warmup_steps": "train.warmup",
+    "max_grad_norm": "train.clip_norm",
+    "seed": "train.seed",
+    "use_cpu": "device",
+    "output_dir": "output_dir",
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    side: Side
+    interpreter: Interpreter
+    architecture: Architecture
+    model: ModelSource
+    documents: Documents | None
+
+
+def _absolute(path: str | None) -> str | None:
+    return str(Path(path).expanduser().absolute()) if path else None
+
+
+def _normalised(side: Side) -> Side:
+    """One spelling for each run, so that equal runs are seen to be equal."""
+    layout, recipe = side.parallelism, side.recipe
+    try:
+        args = shlex.split(recipe.args) if isinstance(recipe.args, str) else recipe.args
+    except ValueError as error:
+        raise UsageError(f"recipe.args: {error}. Close the quote, or give a list.") from None
+    return dataclasses.replace(
+        side,
+        parallelism=layout if layout.cp > 1 else dataclasses.replace(layout, cp_comm=Parallelism.cp_comm),
+        fsdp=Fsdp(version=2) if side.fsdp.version is None and layout.dp_shard * layout.cp > 1 else side.fsdp,
+        train=dataclasses.replace(side.train, clip_norm=side.train.clip_norm or None),
+        model=dataclasses.replace(side.model, config={}) if side.model.path else side.model,
+        data=dataclasses.replace(side.data, path=_absolute(side.data.path)),
+        recipe=dataclasses.replace(recipe, path=_absolute(recipe.path), args=args),
+    )
+
+
+def _check_training_arguments(arguments: dict[str, Any], interpreter: Interpreter) -> None:
+    for name in arguments:
+        if name in _OWNED_ARGUMENTS:
+            mend = f"Use {_OWNED_ARGUMENTS[name]} instead." if _OWNED_ARGUMENTS[name] else "Leave it out."
+            raise UsageError(f"train.args.{name} is set by twinrun. {mend}")
+        if name not in interpreter.training_arguments:
+            hint = suggest(name, interpreter.training_arguments)
+            raise UsageError(f"train.args.{name} is not a field of TrainingArguments. {hint}")
+
+
+def _check_recipe(side: Side, interpreter: Interpreter) -> None:
+    for library in ("torch", "accelerate", "transformers"):
+        if library not in interpreter.packages:
+            raise UsageError(f"python={interpreter.executable} has no {library}. Install it there.")
+    if side.recipe.path and not Path(side.recipe.path).is_file():
+        raise UsageError(f"recipe.path={side.recipe.path}: no such file.")
+    if side.recipe.args and not side.recipe.path:
+        raise UsageError("recipe.args are for a script of your own. Set recipe.path too, or use train.args.")
+    _check_training_arguments(side.train.args, interpreter)
+
+
+class InputReader:
+    def __init__(self, *, fetch_weights: bool) -> None:
+        self._interpreter = functools.cache(inspect_interpreter)
+        self._folder = functools.cache(functools.partial(find_model_folder, weights=fetch_weights))
+        self._config = functools.cache(read_config)
+        self._architecture = functools.cache(find_architecture)
+        self._documents = functools.cache(read_documents)
+
+    def read(self, side: Side) -> Inputs:
+        side = _normalised(side)
+        for name, value in side.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise UsageError(f"env.{name} is not a possible environment variable.")
+        # A sweep over other variables need not ask the interpreter again.
+        search = tuple((name, value) for name, value in side.env.items() if name.startswith("PYTHON"))
+        interpreter = self._interpreter(side.python, search)
+        _check_recipe(side, interpreter)
+        folder = self._folder(side.model.path) if side.model.path else None
+        config = self._config(folder) if folder else side.model.config
+        architecture = self._architecture(interpreter, (config | side.model.overrides).get("model_type"))
+        model = resolve_model(side.model, folder, config, architecture)
+        documents = None
+        if side.data.path:
+            rows = side.train.steps * side.train.global_batch
+            documents = self._documents(
+                side.data.path, rows=rows, seq_len=side.train.seq_len, packing=side.data.packing
+            )
+        return Inputs(side, interpreter, architecture, model, documents)

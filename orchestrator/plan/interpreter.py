@@ -1,0 +1,69 @@
+"""What a side's Python would import, found without importing any of it."""
+
+import ast
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+
+_QUERY = """
+import importlib.util, json, sys, sysconfig
+specs = {name: importlib.util.find_spec(name) for name in ("torch", "transformers", "accelerate")}
+print(json.dumps({
+    "version": sys.version,
+    "path": [entry for entry in sys.path if entry],
+    "stdlib": sysconfig.get_path("stdlib"),
+    "packages": {name: spec.origin for name, spec in specs.items() if spec and spec.origin},
+}))
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Interpreter:
+    executable: str
+    version: str
+    path: list[str]
+    stdlib: str
+    packages: dict[str, str]  # the `__init__.py` of each library that is installed
+
+    def _source(self, package: str, file: str) -> Path:
+        return Path(self.packages[package]).parent / file
+
+    @functools.cached_property
+    def has_cuda(self) -> bool:
+        """Whether torch was built for GPUs."""
+        assigned = {
+            ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0]): node.value
+            for node in ast.parse(self._source("torch", "version.py").read_bytes()).body
+            if isinstance(node, ast.Assign | ast.AnnAssign)
+        }
+        return any(getattr(assigned.get(name), "value", None) for name in ("cuda", "hip"))
+
+    @functools.cached_property
+    def training_arguments(self) -> frozenset[str]:
+        """The fields of transformers' `TrainingArguments`."""
+        tree = ast.parse(self._source("transformers", "training_args.py").read_bytes())
+        body = next(
+            node.body for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments"
+        )
+        return frozenset(ast.unparse(node.target) for node in body if isinstance(node, ast.AnnAssign))
+
+
+def inspect_interpreter(python: str | None, env: tuple[tuple[str, str], ...]) -> Interpreter:
+    found = shutil.which(Path(python).expanduser()) if python else sys.executable
+    if found is None:
+        raise UsageError(f"python={python}: no such program. Give the path of an environment's bin/python.")
+    executable = str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
+    try:
+        answer = subprocess.run(
+            [executable, "-P", "-c", _QUERY], env=os.environ | dict(env), capture_output=True, timeout=60, check=True
+        )
+        return Interpreter(executable, **json.loads(answer.stdout.splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        raise UsageError(f"python={executable}: this does not run as Python 3.11 or later.") from None

@@ -1,0 +1,106 @@
+"""A model's config and files, read without transformers."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Model
+from orchestrator.errors import UsageError, suggest
+from orchestrator.plan.architecture import Architecture
+from orchestrator.textfile import read_text
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_DROPOUT = re.compile(r"dropout$|dropout_prob$|dropout_rate$|pdrop$|jitter_noise$")
+_SPELLINGS = {
+    "hidden_size": ("n_embd", "d_model"),
+    "num_hidden_layers": ("n_layer", "num_layers"),
+    "num_attention_heads": ("n_head", "num_heads"),
+    "num_experts": ("num_local_experts", "n_routed_experts"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSource:
+    folder: str | None  # None for a model that is built from its config alone
+    tokenizer: str | None
+    config: dict[str, Any]
+
+    def size(self, name: str) -> int:
+        """A size from the config, under any of its usual names; 0 if it has none."""
+        values = (self.config.get(key) for key in (name, *_SPELLINGS.get(name, ())))
+        return next((value for value in values if isinstance(value, int)), 0)
+
+    @property
+    def dropout(self) -> dict[str, float]:
+        return {key: value for key, value in self.config.items() if _DROPOUT.search(key) and value}
+
+
+def _download(repository: str, *, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    def fetch(*patterns: str) -> Path:
+        ignored = ["*/*"]  # other formats of the same model
+        return Path(snapshot_download(repository, allow_patterns=list(patterns), ignore_patterns=ignored))
+
+    try:
+        with disable_progress_bars():
+            folder = fetch("*.json", "*.txt", "*.model")
+        for pattern in _WEIGHT_FILES if weights else ():
+            if any(fetch(pattern).glob(pattern)):
+                break
+    except Exception as error:  # the hub client raises a different type for each of many causes
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise UsageError(
+            f"model.path={repository}: no such folder, and the Hugging Face hub did not serve it ({reason}). "
+            "Check the name, or download the model and give its folder."
+        ) from None
+    return folder
+
+
+def find_model_folder(path: str, *, weights: bool) -> Path:
+    """The folder of a model, which is downloaded if `path` is a hub id. `weights` says whether they are needed now."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or not re.fullmatch(r"\w[\w.\-]*(/\w[\w.\-]*)?", path):
+            raise UsageError(f"model.path={path}: no such folder. Give a folder with a config.json, or a hub id.")
+        folder = _download(path, weights=weights)
+    if not (folder / "config.json").is_file():
+        raise UsageError(f"model.path={path}: there is no config.json in it.")
+    if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+        raise UsageError(f"model.path={path}: there are no weights in it ({' or '.join(_WEIGHT_FILES)}).")
+    return folder.resolve()
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(read_text(folder / "config.json"))
+    except ValueError as error:
+        raise UsageError(f"{folder / 'config.json'} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{folder / 'config.json'} should hold a JSON object.")
+    return config
+
+
+def _check_overrides(overrides: dict[str, Any], config: dict[str, Any], declared: frozenset[str]) -> None:
+    known = declared | config.keys()
+    for key, value in overrides.items():
+        if key not in known:
+            raise UsageError(f"model.overrides.{key}: this model's config has no such field. {suggest(key, known)}")
+        is_size = type(config.get(key)) is int and re.search(r"^(num|n)_|_size$", key) and config[key] > 0
+        if is_size and not (type(value) is int and value > 0):
+            raise UsageError(f"model.overrides.{key}={value!r}: the value should be a whole number above 0.")
+
+
+def resolve_model(model: Model, folder: Path | None, config: dict[str, Any], architecture: Architecture) -> ModelSource:
+    _check_overrides(model.overrides, config, architecture.fields)
+    unstated_dropout = {key: value for key, value in architecture.defaults.items() if _DROPOUT.search(key) and value}
+    config = unstated_dropout | config | model.overrides
+    has_tokenizer = folder is not None and any((folder / name).exists() for name in _TOKENIZER_FILES)
+    source = ModelSource(str(folder) if folder else None, str(folder) if has_tokenizer else None, config)
+    if isinstance(config.get("layer_types"), list) and "layer_types" not in model.overrides:
+        config["layer_types"] = config["layer_types"][: source.size("num_hidden_layers")]
+    return source

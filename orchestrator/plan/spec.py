@@ -1,0 +1,124 @@
+"""What a plan is made of."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from orchestrator import paths
+from orchestrator.config import trees
+from orchestrator.config.schema import Checks, Level, Request, Side
+from orchestrator.plan.architecture import Architecture
+from orchestrator.plan.documents import Documents
+from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.model import ModelSource
+from orchestrator.record import files
+
+Device = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class NoiseKind:
+    kind: Literal["repeat", "rounding", "ties"]
+    seed: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.seed}" if self.kind == "rounding" else self.kind
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RunSpec:
+    """All that is asked of one run. Two specs with the same `identity` are the same run."""
+
+    side: Side
+    device: Device
+    architecture: Architecture
+    model: ModelSource
+    documents: Documents | None
+    interpreter: Interpreter
+    cpu_bridge: bool
+    probe: bool
+    threads: int
+    noise: NoiseKind | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.side.parallelism.world_size
+
+    @property
+    def accelerate_fsdp(self) -> bool:
+        """With tp or ep, transformers shards the model as it loads it, and accelerate's FSDP must stay off."""
+        layout = self.side.parallelism
+        return self.side.fsdp.version is not None and layout.tp == layout.ep == 1
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The one resolved file that a rank reads."""
+        recipe = self.side.recipe
+        standard = ["--settings", "{settings}", "--loss-file", "{loss_file}", "--output-dir", "{output_dir}"]
+        return {
+            "format_version": files.FORMAT_VERSION,
+            "side": trees.hide_secrets(dataclasses.asdict(self.side)),
+            "model": {"folder": self.model.folder, "tokenizer": self.model.tokenizer, "config": self.model.config},
+            "data_digest": self.documents.digest if self.documents else None,
+            "script": recipe.path or str(paths.RECIPES / f"{recipe.name}.py"),
+            "args": [*standard, *recipe.args],
+            "device": self.device,
+            "world_size": self.world_size,
+            "micro_batch": self.side.micro_batch,
+            "accelerate_fsdp": self.accelerate_fsdp,
+            "threads": self.threads,
+            "cpu_bridge": self.cpu_bridge,
+            "probe": self.probe,
+            "noise": dataclasses.asdict(self.noise) if self.noise else None,
+        }
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return files.digest([self.settings, self.side.env])
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    folder: str  # relative to the output folder
+    spec: RunSpec
+
+    @property
+    def name(self) -> str:
+        return self.folder.removeprefix("runs/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    name: str
+    axes: dict[str, Any]
+    overrides: tuple[str, ...]
+    differences: dict[str, tuple[Any, Any]]
+    level: Level
+    checks: Checks
+    notes: tuple[str, ...]
+    baseline: PlannedRun
+    candidate: PlannedRun
+    noise: tuple[PlannedRun, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refused:
+    """A point that is not run: `skipped` if it cannot exist, `error` if it does not fit this machine."""
+
+    name: str
+    axes: dict[str, Any]
+    verdict: Literal["skipped", "error"]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    request: Request
+    points: tuple[Pair | Refused, ...]
+    runs: tuple[PlannedRun, ...]
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return [point for point in self.points if isinstance(point, Pair)]

@@ -1,0 +1,41 @@
+"""Writes what a run needs into its folder."""
+
+import shlex
+from pathlib import Path
+
+import yaml
+
+from orchestrator import paths
+from orchestrator.config import trees
+from orchestrator.plan.accelerate_config import accelerate_config
+from orchestrator.plan.command import accelerate_launch, run_variables
+from orchestrator.plan.spec import RunSpec
+from orchestrator.record import files
+
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+def to_yaml(tree: trees.Tree) -> str:
+    return yaml.dump(tree, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)
+
+
+def _command(spec: RunSpec) -> str:
+    variables = [f"{name}={value}" for name, value in run_variables(spec).items() if not trees.is_secret(f"env.{name}")]
+    return f"""#!/bin/sh
+# Repeats this run through plain `accelerate launch`. Its logs go to the folder $1, or to a new one.
+here=$(dirname "$0")
+out=${{1:-$(mktemp -d)}}
+echo "Logs: $out/{files.LOGS}"
+exec env {shlex.join(variables)} \\
+  {shlex.join(accelerate_launch(spec))} --config_file "$here/{files.ACCELERATE_CONFIG}" \\
+  {shlex.quote(str(paths.WORKER_ENTRY))} "$here/{files.SPEC}" "$out"
+"""
+
+
+def write_run(spec: RunSpec, folder: Path) -> None:
+    files.write_json(folder / files.SPEC, spec.settings)
+    files.write_bytes(folder / files.ACCELERATE_CONFIG, to_yaml(accelerate_config(spec)).encode())
+    files.write_bytes(folder / files.COMMAND, _command(spec).encode(errors="surrogateescape"))
+    (folder / files.COMMAND).chmod(0o755)
+    if spec.documents:
+        files.write_bytes(folder / files.DOCUMENTS, spec.documents.lines.encode())

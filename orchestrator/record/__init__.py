@@ -1,0 +1,1 @@
+"""The run folder's format. docs/formats.md describes it."""

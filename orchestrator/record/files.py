@@ -1,0 +1,82 @@
+"""The names in a run folder, and writes that leave either a whole file or none."""
+
+import hashlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+# Written by the plan.
+SPEC = "spec.json"
+ACCELERATE_CONFIG = "accelerate_config.yaml"
+COMMAND = "command.sh"
+DOCUMENTS = "data.jsonl"
+# Written while the run lasts.
+LOGS = "logs"
+SCRATCH = "scratch"
+LOSS_FILE = f"{SCRATCH}/loss_file.json"
+SCRIPT_OUTPUT = "output"
+PROGRESS = f"{SCRATCH}/progress"
+LAUNCHER_LOG = f"{LOGS}/launcher.log"
+# Written when it has ended.
+MANIFEST = "run.json"
+LOSSES = "losses.json"
+PROBE = "probe"
+# The baseline's noise runs, each a run folder of its own.
+NOISE = "noise"
+
+
+def rank_log(rank: int) -> str:
+    return f"{LOGS}/rank{rank}.log"
+
+
+def rank_report(rank: int) -> str:
+    return f"{SCRATCH}/rank{rank}.json"
+
+
+def rank_step(rank: int, step: int) -> str:
+    return f"{SCRATCH}/rank{rank}-step{step}.safetensors"
+
+
+def probe_step(step: int) -> str:
+    """Step 0 holds the initial weights."""
+    return f"{PROBE}/step{step:06d}.safetensors"
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(strict(value), indent=2, allow_nan=False) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,83 @@
+"""An ended run, as the checks read it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.record import files
+
+FaultKind = Literal[
+    "python_error", "out_of_memory", "dead_rank", "timeout", "hang", "port_taken", "disk_full", "bad_record"
+]
+
+
+class BadRecord(Exception):
+    """A run folder that is incomplete, damaged or of an unknown format."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    message: str
+    log: str | None = None  # relative to the run folder
+    traceback: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    folder: Path
+    key: str = ""  # a digest of all that decided the run
+    fault: Fault | None = None
+    losses: list[float] = field(default_factory=list)
+    grad_norms: list[float] = field(default_factory=list)
+    observed: list[dict[str, Any]] = field(default_factory=list)  # by rank
+    probed_steps: int = 0
+    seconds: float = 0.0
+    cacheable: bool = False
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        return files.read_json(self.folder / files.SPEC)
+
+
+def seal(run: Run) -> None:
+    """Write the manifest, last of all: a folder without one holds no finished run."""
+    if run.fault is None:
+        files.write_json(run.folder / files.LOSSES, run.losses)
+    evidence = [] if run.fault else [files.LOSSES]
+    evidence += [files.probe_step(step) for step in range(run.probed_steps + 1) if run.probed_steps]
+    manifest = {
+        "format_version": files.FORMAT_VERSION,
+        **{key: value for key, value in dataclasses.asdict(run).items() if key not in ("folder", "losses")},
+        "files": {name: files.file_digest(run.folder / name) for name in evidence},
+    }
+    files.write_json(run.folder / files.MANIFEST, manifest | {"digest": files.digest(files.strict(manifest))})
+
+
+def _floats(values: list[float | None]) -> list[float]:
+    return [math.nan if value is None else value for value in values]
+
+
+def open_run(folder: Path) -> Run:
+    """Read a sealed run, checking each file against its digest."""
+    try:
+        manifest = files.read_json(folder / files.MANIFEST)
+        if manifest["format_version"] > files.FORMAT_VERSION:
+            raise BadRecord(f"{folder} was written by a newer twinrun (format {manifest['format_version']})")
+        if manifest.pop("digest") != files.digest(manifest):
+            raise BadRecord(f"{folder / files.MANIFEST} is damaged")
+        for name, expected in manifest["files"].items():
+            if files.file_digest(folder / name) != expected:
+                raise BadRecord(f"{folder / name} is damaged")
+        fault = Fault(**manifest["fault"]) if manifest["fault"] else None
+        return Run(
+            folder=folder,
+            fault=fault,
+            losses=[] if fault else _floats(files.read_json(folder / files.LOSSES)),
+            grad_norms=_floats(manifest["grad_norms"]),
+            **{key: manifest[key] for key in ("key", "observed", "probed_steps", "seconds", "cacheable")},
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BadRecord(f"{folder} holds no readable run ({error})") from None

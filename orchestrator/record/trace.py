@@ -1,0 +1,37 @@
+"""Reads what the probe recorded."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from orchestrator.record import files
+from orchestrator.record.run import BadRecord
+
+
+@dataclass(frozen=True)
+class Step:
+    """One file of the probe: tensors named `QUANTITY.FIELD`, and the notes that say what their rows are."""
+
+    tensors: dict[str, torch.Tensor]
+    notes: dict[str, Any]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.tensors[name]
+
+
+def read_file(path: Path) -> Step:
+    try:
+        with safe_open(path, framework="pt") as file:
+            return Step(
+                {name: file.get_tensor(name) for name in file.offset_keys()}, json.loads(file.metadata()["notes"])
+            )
+    except (OSError, SafetensorError, ValueError) as error:
+        raise BadRecord(f"{path} is missing or damaged ({error})") from None
+
+
+def read_step(folder: Path, step: int) -> Step:
+    return read_file(folder / files.probe_step(step))

@@ -1,0 +1,1 @@
+"""What a launch found, for people and for programs."""

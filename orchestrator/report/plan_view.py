@@ -1,0 +1,44 @@
+"""Shows what is about to run."""
+
+import json
+from pathlib import Path
+
+from rich.console import Console
+
+from orchestrator.plan.spec import Pair, Plan
+from orchestrator.report.console import badge, plural, print_rows
+
+_MOST_ROWS = 40
+
+
+def _differences(pair: Pair) -> str:
+    def show(value: object) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    return "; ".join(f"{key}: {show(ours)} -> {show(theirs)}" for key, (ours, theirs) in pair.differences.items())
+
+
+def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | None = _MOST_ROWS) -> None:
+    noise = sum(run.spec.noise is not None for run in plan.runs)
+    runs = plural(len(plan.runs), "run") + (f" ({noise:,} of them measure noise)" if noise else "")
+    console.print(
+        f"{plan.request.name}: {plural(len(plan.pairs), 'pair')}, {runs}, in {folder}", style="bold", soft_wrap=True
+    )
+    print_rows(
+        console,
+        [
+            (
+                point.name,
+                f"{plural(point.candidate.spec.world_size, 'rank')}, {point.candidate.spec.device}",
+                point.level,
+                _differences(point),
+            )
+            if isinstance(point, Pair)
+            else (point.name, badge(point.verdict), "", point.reason)
+            for point in plan.points[:most_rows]
+        ],
+    )
+    if most_rows and len(plan.points) > most_rows:
+        console.print(f"  and {len(plan.points) - most_rows:,} more, which `plan` lists")
+    for note in dict.fromkeys(note for pair in plan.pairs for note in pair.notes):
+        console.print(f"  {note}", soft_wrap=True)

@@ -1,0 +1,91 @@
+"""Finished runs, kept under their keys.
+
+It takes no locks, so launches can share it freely: an entry appears and disappears by one rename, and a copy
+is used only after it has been checked against its digests.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+from orchestrator.record import files
+from orchestrator.record.run import BadRecord, Run, open_run
+
+_RESULTS = (files.LOGS, files.PROBE, files.LOSSES, files.MANIFEST)
+_ABANDONED_AFTER = 24 * 3600
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinrun"
+
+
+def _copy_results(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in _RESULTS:
+        if (source / name).is_dir():
+            shutil.copytree(source / name, target / name, dirs_exist_ok=True)
+        elif (source / name).exists():
+            shutil.copyfile(source / name, target / name)
+
+
+def finished_run(folder: Path, key: str) -> Run | None:
+    """The run in this folder, if it is whole and is the one that the key describes."""
+    with contextlib.suppress(BadRecord):
+        run = open_run(folder)
+        if run.key == key and run.cacheable and run.fault is None:
+            return run
+    return None
+
+
+class Cache:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._entries, self._max_bytes = folder / f"runs-v{files.FORMAT_VERSION}", max_bytes
+
+    def _temporary(self) -> Path:
+        return self._entries / f"partial-{uuid.uuid4().hex}"
+
+    def _remove(self, entry: Path) -> None:
+        with contextlib.suppress(OSError):
+            shutil.rmtree(entry.rename(self._temporary()))
+
+    def restore(self, key: str, folder: Path) -> Run | None:
+        entry = self._entries / key
+        try:
+            os.utime(entry)
+            _copy_results(entry, folder)
+        except OSError:
+            return None
+        run = finished_run(folder, key)
+        if run is None:
+            self._remove(entry)
+        return run
+
+    def keep(self, run: Run) -> None:
+        partial, entry = self._temporary(), self._entries / run.key
+        try:
+            _copy_results(run.folder, partial)
+            partial.rename(entry)
+        except OSError:
+            shutil.rmtree(partial, ignore_errors=True)
+            if not entry.is_dir():  # or another launch was first
+                raise
+
+    def trim(self) -> None:
+        """Drops the least recently used entries that are over the cap."""
+        entries = []
+        for entry in self._entries.glob("*"):
+            with contextlib.suppress(OSError):
+                used = entry.stat().st_mtime
+                if re.fullmatch(r"[0-9a-f]{64}", entry.name):
+                    entries.append((used, sum(path.stat().st_size for path in entry.rglob("*")), entry))
+                elif entry.name.startswith("partial-") and time.time() - used > _ABANDONED_AFTER:
+                    shutil.rmtree(entry)
+        kept = 0
+        for _, size, entry in sorted(entries, reverse=True):
+            kept += size
+            if kept > self._max_bytes:
+                self._remove(entry)

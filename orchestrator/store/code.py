@@ -1,0 +1,81 @@
+"""Digests of code that can change without its version changing."""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from orchestrator.record import files
+from orchestrator.store.output import MARKER
+
+_CODE = (".py", ".pyc", ".so", ".pyd", ".dylib", ".pth", ".c", ".cc", ".cpp", ".cu", ".h")
+_READ_WHOLE = 16 * 2**20
+_MAX_FILES = 200_000
+
+
+def _stamp(status: os.stat_result) -> str:
+    """Unlike the modification time, the change time cannot be set back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def file_identity(path: Path) -> str:
+    """A file's content; for one too large to read at every launch, the stamp that any write would change."""
+    try:
+        status = path.stat()
+        return files.file_digest(path) if status.st_size <= _READ_WHOLE and path.is_file() else _stamp(status)
+    except OSError:
+        return "unreadable"
+
+
+def _walk(root: str, *, installed: bool) -> Iterator[os.DirEntry[str]]:
+    """Every file of an installed tree or of a package; elsewhere, code files only."""
+    pending, seen = [(root, installed)], set()
+    while pending:
+        folder, take_all = pending.pop()
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError:
+            continue
+        names = {entry.name for entry in entries}
+        if not installed and folder != root and names & {MARKER, "pyvenv.cfg", "CACHEDIR.TAG"}:
+            continue
+        take_all = take_all or "__init__.py" in names
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__pycache__":
+                continue
+            if not entry.is_dir():
+                if take_all or entry.name.endswith(_CODE):
+                    yield entry
+            elif not entry.is_symlink():
+                pending.append((entry.path, take_all))
+            elif (target := os.path.realpath(entry.path)) not in seen:
+                seen.add(target)
+                pending.append((entry.path, take_all))
+
+
+def tree_identity(root: Path, *, installed: bool = False) -> str:
+    """Source trees go by content. Installed ones are too large for that, and go by each file's stamp."""
+    if root.is_file():
+        return file_identity(root)
+    digest = hashlib.sha256()
+    for count, entry in enumerate(_walk(str(root), installed=installed)):
+        if count > _MAX_FILES:
+            return uuid.uuid4().hex  # in doubt, run again
+        with contextlib.suppress(OSError):
+            identity = _stamp(entry.stat()) if installed else file_identity(Path(entry.path))
+            digest.update(f"{entry.path} {identity}\n".encode(errors="surrogateescape"))
+    return digest.hexdigest()
+
+
+def editable_installs(site: Path) -> Iterator[Path]:
+    """The source folders of `pip install -e`, which need not be on `sys.path`."""
+    for origin in sorted(site.glob("*.dist-info/direct_url.json")):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            record = json.loads(origin.read_bytes())
+            if record["dir_info"]["editable"]:
+                yield Path(url2pathname(urlparse(record["url"]).path))

@@ -1,0 +1,103 @@
+"""A run's key: a digest of all that decides its numbers."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from orchestrator import paths
+from orchestrator.config import trees
+from orchestrator.plan.command import inherited_environment
+from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.machine import Machine
+from orchestrator.plan.spec import RunSpec
+from orchestrator.record import files
+from orchestrator.store.code import editable_installs, file_identity, tree_identity
+
+# Every inherited variable counts, but for those that only tell one shell, terminal or CI job from the next.
+_INCIDENTAL = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PS\d|PROMPT.*|LS_COLORS|NO_COLOR|FORCE_COLOR|COLORTERM"
+    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|ITERM_|KITTY_|WT_|GITHUB_|RUNNER_|ACTIONS_|CI_|PYTEST_).*"
+    r"|MAKE(FLAGS|LEVEL|_TERM.*)|MFLAGS|INVOCATION_ID|JOURNAL_STREAM"
+)
+# File times come from a clock that may be a tick behind.
+_CLOCK_TICK_NS = 20_000_000
+
+
+def _processor() -> list[str]:
+    """Math libraries choose their kernels by the processor's model and features."""
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        return re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE)
+    return [platform.processor()]
+
+
+def _model_files(folder: str | None) -> dict[str, str]:
+    return (
+        {path.name: file_identity(path) for path in sorted(Path(folder).iterdir()) if path.is_file()} if folder else {}
+    )
+
+
+def _named_files(spec: RunSpec) -> dict[str, str]:
+    """Files that the script's arguments or variables name."""
+    side = spec.side
+    values = (*side.recipe.args, *side.env.values(), *trees.flatten(side.train.args).values())
+    names = {name for value in values if isinstance(value, str) for name in (value, value.partition("=")[2])}
+    return {name: file_identity(Path(name)) for name in sorted(names) if os.path.isfile(name)}  # noqa: PTH113
+
+
+class Keys:
+    """Takes each fingerprint once for a launch."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._taken_at = time.time_ns() - _CLOCK_TICK_NS
+        self._machine = machine
+        self._shared = {
+            "platform": [platform.system(), platform.machine(), platform.libc_ver(), _processor()],
+            "environment": {k: v for k, v in inherited_environment().items() if not _INCIDENTAL.fullmatch(k)},
+        }
+        self._tree = functools.cache(tree_identity)
+        self._model = functools.cache(_model_files)
+        self._libraries = functools.cache(self._find_libraries)
+        self.key = functools.cache(self._key)
+
+    def _find_libraries(self, interpreter: Interpreter) -> dict[str, str]:
+        found = {}
+        for entry in map(Path, interpreter.path):
+            installed = entry.name in ("site-packages", "dist-packages")
+            if installed or not entry.is_relative_to(interpreter.stdlib):
+                found[str(entry)] = self._tree(entry, installed=installed)
+                found |= {str(source): self._tree(source, installed=False) for source in editable_installs(entry)}
+        return found
+
+    def _code(self, spec: RunSpec) -> dict[str, str]:
+        own = (paths.PACKAGE, paths.RECIPES, Path(spec.settings["script"]).resolve().parent)
+        return self._libraries(spec.interpreter) | {str(root): self._tree(root, installed=False) for root in own}
+
+    def _key(self, spec: RunSpec) -> str:
+        parts: dict[str, Any] = {
+            **self._shared,
+            "spec": spec.identity,
+            "python": [spec.interpreter.executable, spec.interpreter.version],
+            "code": list(self._code(spec).items()),
+            "script": self._tree(Path(spec.settings["script"]), installed=False),
+            "model": self._model(spec.model.folder),
+            "named_files": _named_files(spec),
+            "gpus": sorted({gpu.description for gpu in self._machine.gpus}) if spec.device == "cuda" else [],
+            "folder": str(Path.cwd()) if spec.side.recipe.path else None,
+        }
+        return files.digest(parts)
+
+    def watch_variables(self, spec: RunSpec) -> dict[str, str]:
+        """Lets a rank tell whether code that it imported has been edited since its key was taken."""
+        return {
+            "TWINRUN_FINGERPRINTED_AT": str(self._taken_at),
+            "TWINRUN_FINGERPRINTED": os.pathsep.join(self._code(spec)),
+        }
+
+    def model_unchanged(self, spec: RunSpec) -> bool:
+        return _model_files(spec.model.folder) == self._model(spec.model.folder)

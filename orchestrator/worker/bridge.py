@@ -1,0 +1,17 @@
+"""The CPU bridge: what lets accelerate and torch run real FSDP, tp and cp over gloo."""
+
+import importlib.util
+
+import torch
+
+from orchestrator.worker.patches import accelerate_on_cpu, ring_attention_on_cpu
+
+
+def install_bridge(device: str) -> bool:
+    """Returns whether the bridge is now active. It never is where a GPU can be seen."""
+    if device != "cpu" or torch.cuda.is_available():
+        return False
+    ring_attention_on_cpu.install()
+    if importlib.util.find_spec("accelerate"):
+        accelerate_on_cpu.install()
+    return True

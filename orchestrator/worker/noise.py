@@ -1,0 +1,81 @@
+"""What makes a noise run differ from the baseline: no more than another order of summation could.
+
+`rounding` moves the output of every leaf module, and the gradient that comes back to it, by about one
+unit of rounding. `ties` also decides each router's closest call the other way.
+"""
+
+import zlib
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+
+def _jitter(tensor: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
+    """Part of the error is shared by all tokens, as that of a rounded weight is, and does not average out."""
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+
+    def draw(shape: torch.Size) -> torch.Tensor:
+        return torch.empty(shape, dtype=wide, device=tensor.device).uniform_(-unit, unit, generator=generator)
+
+    error = draw(tensor.shape).add_(draw(tensor.shape[-1:]))
+    return error.mul_(tensor).add_(tensor).to(tensor.dtype)
+
+
+class _Jitter(torch.autograd.Function):
+    """Keeps a seed and no tensor, so a noise run needs no more memory than the baseline."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
+        ctx.unit, ctx.seed = unit, seed
+        return _jitter(tensor, unit, seed)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _jitter(gradients[0], ctx.unit, ctx.seed + 1), None, None
+
+
+def _unit(tensor: torch.Tensor) -> float:
+    """Under autocast, another layout may hold in the low precision what this one holds in fp32."""
+    device = tensor.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    # fp32 sums gather several roundings. Narrower types sum in fp32, and round once.
+    return torch.finfo(dtype).eps * (1.0 if dtype.itemsize >= 4 else 0.5)
+
+
+class Perturbation:
+    """The same on every rank, so that replicas stay equal, and the same when a forward pass is recomputed."""
+
+    def __init__(self, kind: str, seed: int) -> None:
+        self._kind, self._seed, self._micro_batch = kind, seed, 0
+
+    def next_micro_batch(self) -> None:
+        self._micro_batch += 1
+
+    def output(self, name: str, output: Any) -> Any:
+        if self._kind == "repeat":
+            return output
+        if type(output) is tuple:
+            return tuple(self.output(f"{name}/{index}", item) for index, item in enumerate(output))
+        if not isinstance(output, torch.Tensor) or isinstance(output, DTensor) or not output.is_floating_point():
+            return output
+        seed = zlib.crc32(f"{self._seed} {self._micro_batch} {name}".encode())
+        return _Jitter.apply(output, _unit(output), seed)
+
+    def choice(self, scores: torch.Tensor, result: Any) -> Any:
+        if self._kind != "ties" or result.indices.shape[-1] >= scores.shape[-1] or not scores.numel():
+            return result
+        with torch.no_grad():
+            table = scores.reshape(-1, scores.shape[-1])
+            chosen = result.indices.reshape(len(table), -1).clone()
+            weakest, slot = table.gather(1, chosen).min(1)
+            runner_up, expert = table.scatter(1, chosen, -torch.inf).max(1)
+            closest = (weakest - runner_up).argsort(stable=True)[:_FLIPS]
+            chosen[closest, slot[closest]] = expert[closest]
+        indices = chosen.view_as(result.indices)
+        return type(result)((scores.gather(-1, indices), indices))
+
+
+# More than one, because the closest call may be that of a padding token, which changes nothing.
+_FLIPS = 4

@@ -1,0 +1,31 @@
+"""Every use of another library's private API, one module for each."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def find(module: str, attribute: str = "") -> Any:
+    """A private name of another library, or an error that says which version lacks it."""
+    try:
+        return functools.reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        library = module.partition(".")[0]
+        version = importlib.import_module(library).__version__
+        raise RuntimeError(
+            f"twinrun needs {module}.{attribute}, which {library} {version} does not have. "
+            f"Install the version of {library} that is pinned in twinrun's constraints.txt."
+        ) from error
+
+
+def around(module: str, attribute: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function by `wrapper(original, *args, **kwargs)`."""
+    original = find(module, attribute)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    owner, _, name = attribute.rpartition(".")
+    setattr(find(module, owner), name, replacement)

@@ -1,0 +1,41 @@
+"""Gives accelerate's CPU processes the FSDP and tp support that it keeps for accelerators."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.worker.patches import around, find
+
+
+def _promote_to_fsdp(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+    original(state, *args, **kwargs)
+    kinds, plugin = find("accelerate.utils", "DistributedType"), kwargs.get("fsdp_plugin")
+    if plugin is None or state.distributed_type != kinds.MULTI_CPU:
+        return
+    state.distributed_type = find("accelerate.state", "PartialState._shared_state")["distributed_type"] = kinds.FSDP
+    state.fsdp_plugin = plugin
+    if state.mixed_precision != "no":
+        plugin.set_mixed_precision(state.mixed_precision)
+
+
+class _AsMultiDevice:
+    """An accelerator whose CPU ranks count as devices, so that every other rule is still checked."""
+
+    multi_device = True
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+def _accept_cpu_ranks(original: Callable[..., None], config: Any, accelerator: Any) -> None:
+    on_cpu = accelerator.distributed_type == find("accelerate.utils", "DistributedType").MULTI_CPU
+    original(config, _AsMultiDevice(accelerator) if on_cpu and config.total_size > 1 else accelerator)
+
+
+def install() -> None:
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    around("accelerate.state", "AcceleratorState.__init__", _promote_to_fsdp)
+    around("accelerate.parallelism_config", "ParallelismConfig._validate_accelerator", _accept_cpu_ranks)

@@ -1,0 +1,33 @@
+"""Turns an accelerate config file into the ranks' environments with accelerate's own code."""
+
+import os
+from typing import Any
+
+from orchestrator.worker.patches import find
+
+_LAUNCH = "accelerate.commands.launch"
+
+
+def _torchrun_variables(args: Any, rank: int) -> dict[str, str]:
+    size = args.num_processes
+    variables = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": args.main_process_port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def rank_environments(launch_arguments: list[str]) -> list[dict[str, str]]:
+    """What each rank would find in `os.environ` after `accelerate launch` with these arguments."""
+    parsed = find(_LAUNCH, "launch_command_parser")().parse_args(launch_arguments)
+    args = find(_LAUNCH, "_validate_launch_command")(parsed)[0]
+    if not (args.use_fsdp or args.multi_gpu):
+        return [find(_LAUNCH, "prepare_simple_launcher_cmd_env")(args)[1]]
+    shared = dict(os.environ) | find(_LAUNCH, "prepare_multi_gpu_env")(args)
+    return [shared | _torchrun_variables(args, rank) for rank in range(args.num_processes)]

@@ -1,0 +1,32 @@
+"""Sees every call of a module, with its keyword arguments.
+
+torch's global hooks see no keyword arguments and split compiled graphs. This steps aside while a graph is traced.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from orchestrator.worker.patches import find
+
+Call = Callable[..., Any]
+
+_graph_task = find("torch", "_C._current_graph_task_id")
+# Selective checkpointing counts the operators of a forward pass, and must not count the probe's.
+unrecorded = find("torch.utils._python_dispatch", "_disable_current_modes")
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def watch(on_call: Callable[[Call, torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    original = torch.nn.Module.__call__
+
+    def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
+        return on_call(original, self, args, kwargs)
+
+    torch.nn.Module.__call__ = call

@@ -1,0 +1,1 @@
+"""The probe: small linear sketches of a run's tensors. docs/method.md explains them."""

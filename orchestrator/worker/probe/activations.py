@@ -1,0 +1,38 @@
+"""Sketches of what forward passes produce, added up over the micro-batches of a step."""
+
+from collections import Counter
+
+import torch
+
+from orchestrator.worker.probe.batch import Batch
+from orchestrator.worker.probe.sketch import sketch_rows
+
+
+class Activations:
+    def __init__(self, buckets: int) -> None:
+        self._buckets = buckets
+        self._sketches: dict[str, torch.Tensor] = {}
+        self._choices: dict[str, torch.Tensor] = {}
+        self._widths: dict[str, set[int]] = {}
+        self._calls: Counter[str] = Counter()
+
+    def add(self, name: str, batch: Batch, tokens: torch.Tensor, choices: torch.Tensor | None = None) -> None:
+        sketch = sketch_rows(tokens, batch.signs(self._buckets, tokens.device))
+        self._sketches[name] = sketch + self._sketches[name] if name in self._sketches else sketch
+        if choices is not None:
+            self._choices[name] = batch.hash_choices(choices) + self._choices.get(name, 0)
+        self._widths.setdefault(name, set()).add(tokens.shape[1])
+        self._calls[name] += 1
+
+    def table(self, micro_batches: int) -> tuple[dict[str, torch.Tensor], dict[str, list[int]]]:
+        """The rows, in the order of the forward pass, and each one's width and calls for a micro-batch."""
+        shapes = {
+            name: [*widths, self._calls[name] // micro_batches]
+            for name, widths in self._widths.items()
+            if len(widths) == 1 and self._calls[name] % micro_batches == 0
+        }
+        sketches = [self._sketches[name].cpu() for name in shapes]
+        return {
+            "sketch": torch.stack(sketches) if sketches else torch.zeros(0, self._buckets, dtype=torch.float64),
+            "choices": torch.tensor([int(self._choices.get(name, 0)) for name in shapes], dtype=torch.int64),
+        }, shapes

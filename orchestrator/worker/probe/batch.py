@@ -1,0 +1,87 @@
+"""A micro-batch's fingerprint and its tokens' keys. Neither depends on how the global batch was split."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.sketch import key_signs, mix
+
+
+def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
+    """The tensors inside tuples, lists and mappings, by their paths."""
+    if isinstance(value, torch.Tensor):
+        return {name: value}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
+    return {
+        path: tensor for key, item in items for path, tensor in tensors_in(item, f"{name}.{key}".lstrip(".")).items()
+    }
+
+
+def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The inputs that have one row for each sample, the main one first."""
+    found = {
+        name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        for name, tensor in (tensors_in(args, "argument") | tensors_in(kwargs)).items()
+        if tensor.ndim and tensor.numel()
+    }
+    if not found:
+        return {}
+    main = "input_ids" if "input_ids" in found else next(iter(found))
+    return {main: found[main]} | {name: found[name] for name in sorted(found) if len(found[name]) == len(found[main])}
+
+
+def _hash_last_dim(values: torch.Tensor) -> torch.Tensor:
+    bits = (values.detach().float() + 0.0).view(torch.int32) if values.is_floating_point() else values
+    return mix(mix(bits.long()) + torch.arange(values.shape[-1], device=values.device)).sum(-1)
+
+
+class Batch:
+    """A batch of token ids has `length` tokens in each row. In any other, each row counts as one token."""
+
+    def __init__(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+        main = next(iter(inputs.values()))
+        self.rows = len(main)
+        self.length = main.shape[1] if sequence or (main.ndim == 2 and not main.is_floating_point()) else 1
+        positions = sequence.positions.to(main.device) if sequence else torch.arange(self.length, device=main.device)
+        mask = inputs.get("attention_mask")
+        # What a model computes for padding reaches no loss, and may well differ between layouts.
+        padded = mask is not None and mask.shape == (self.rows, self.length)
+        self._real = (
+            mask != 0 if padded and mask is not None else main.new_ones((self.rows, self.length), dtype=torch.bool)
+        )
+
+        def token_hashes(tensor: torch.Tensor) -> torch.Tensor:
+            return mix(_hash_last_dim(tensor.reshape(self.rows, self.length, -1)) + positions)
+
+        def row_hashes(tensor: torch.Tensor) -> torch.Tensor:
+            if self.length == 1 or tensor.shape[1:2] == (self.length,):
+                return (token_hashes(tensor) * self._real).sum(1)
+            # Every cp rank holds all of this input, and the ranks' hashes are added up.
+            return _hash_last_dim(tensor.reshape(self.rows, -1)) * (positions == 0).any()
+
+        self.hashes = torch.stack([row_hashes(tensor.to(main.device)) for tensor in inputs.values()], dim=1)
+        self._keys = token_hashes(main).flatten()
+        self.signs = functools.cache(self._signs)
+
+    def _signs(self, buckets: int, device: torch.device) -> torch.Tensor:
+        return (key_signs(self._keys, buckets) * self._real.reshape(-1, 1)).to(device)
+
+    def by_token(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor with one row for each token, if it has such rows."""
+        if isinstance(tensor, DTensor) or not tensor.numel():
+            return None
+        tensor = tensor.detach()
+        if tensor.ndim > 2 and tensor.shape[:2] == (1, self.length):  # shared by the rows, as rotary tables are
+            tensor = tensor.expand(self.rows, *tensor.shape[1:])
+        if tensor.shape[:2] == (self.rows, self.length) or tensor.shape[:1] == (self.rows * self.length,):
+            return tensor.reshape(self.rows * self.length, -1)
+        return None
+
+    def hash_choices(self, indices: torch.Tensor) -> torch.Tensor:
+        """Each term is small, so the sum can be divided by the number of replicas."""
+        hashed = mix(self._keys.to(indices.device)[:, None] + indices) >> 36
+        return (hashed * self._real.to(indices.device).reshape(-1, 1)).sum()

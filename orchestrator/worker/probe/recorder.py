@@ -1,0 +1,138 @@
+"""Writes one file for each step of one rank. It only reads tensors, and never talks to another rank."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.record import files
+from orchestrator.record.tensors import write_tensors
+from orchestrator.worker.facts import dtype_name
+from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.patches.module_calls import unrecorded
+from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.activations import Activations
+from orchestrator.worker.probe.batch import Batch, tensors_in
+from orchestrator.worker.probe.shards import Part, summarise
+from orchestrator.worker.probe.sketch import BUCKETS, Summary
+
+# The model's output decides verdicts. Modules and routers only explain them, and need less room.
+_BUCKETS = {"output": BUCKETS, "module": 61, "routing": 61}
+
+
+@contextlib.contextmanager
+def _aside() -> Iterator[None]:
+    with torch.no_grad(), unrecorded():
+        yield
+
+
+class Recorder:
+    def __init__(self, model: ModelView, folder: Path, rank: int) -> None:
+        self._model, self._folder, self._rank = model, folder, rank
+        self._begin_step()
+        self._take_weights(model.parameters)
+        described = {
+            name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "trainable": tensor.requires_grad}
+            for name, tensor in model.parameters.items()
+        }
+        self._write(0, self._table("weights"), {"parameters": described, "aliases": model.aliases})
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._parts: dict[str, dict[str, Part]] = {"gradient": {}, "clipping": {}, "weights": {}}
+        self._activations = {quantity: Activations(buckets) for quantity, buckets in _BUCKETS.items()}
+        self._rates: dict[str, float] = {}
+        self._hashes: list[torch.Tensor] = []
+        self._batch: Batch | None = None
+        self._batch_notes: dict[str, Any] = {"inputs": [], "sequence_ranks": []}
+        self._micro_batches = 0
+
+    def batch(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+        self._micro_batches += 1
+        self._routers: list[str] = []
+        with _aside():
+            self._batch = Batch(inputs, sequence) if inputs else None
+        if self._batch and self._batch_notes["inputs"] in ([], list(inputs)):
+            self._hashes.append(self._batch.hashes)
+            self._batch_notes = {"inputs": list(inputs), "sequence_ranks": sequence.ranks if sequence else []}
+
+    def output(self, quantity: str, name: str, output: Any) -> None:
+        if self._batch is None:
+            return
+        with _aside():
+            for tensor in tensors_in(output).values():
+                if tensor.is_floating_point() and (tokens := self._batch.by_token(tensor)) is not None:
+                    self._activations[quantity].add(name, self._batch, tokens)
+                    return
+
+    def routing(self, module: str, scores: torch.Tensor, indices: torch.Tensor) -> None:
+        with _aside():
+            if self._batch and (tokens := self._batch.by_token(scores)) is not None:
+                name = f"{module} (top {indices.shape[-1]}, call {self._routers.count(module) + 1})"
+                self._routers.append(module)
+                finite = tokens.nan_to_num(neginf=0.0)  # routers mask experts out with -inf
+                self._activations["routing"].add(name, self._batch, finite, indices.reshape(len(tokens), -1))
+
+    def _gradients(self, names: Iterable[str], *, hashed: bool) -> dict[str, Part]:
+        with _aside():
+            found = ((name, self._model.parameters[name].grad) for name in names)
+            return {name: summarise(gradient, hashed=hashed) for name, gradient in found if gradient is not None}
+
+    def _take_weights(self, names: Iterable[str]) -> None:
+        with _aside():
+            self._parts["weights"] |= {name: summarise(self._model.parameters[name], hashed=True) for name in names}
+
+    def before_clipping(self) -> None:
+        self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        held = {
+            name: float(group["lr"])
+            for group in optimizer.param_groups
+            for name in self._model.names_of(group["params"])
+        }
+        self._rates |= held
+        # An optimizer that holds none of the model's parameters is a fault to be seen, with the gradients intact.
+        names = list(held or self._model.parameters)
+        unclipped = self._gradients([name for name in names if name not in self._parts["gradient"]], hashed=True)
+        applied = unclipped | self._gradients([name for name in names if name not in unclipped], hashed=False)
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # a fused step that unscales by itself
+            for part in applied.values():
+                part.summary.sketch /= scale
+                part.summary.squares /= scale.double() ** 2
+        self._parts["gradient"] |= unclipped
+        self._parts["clipping"] |= applied
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._take_weights(name for group in optimizer.param_groups for name in self._model.names_of(group["params"]))
+
+    def end_step(self, step: int) -> None:
+        self._take_weights([name for name in self._model.parameters if name not in self._parts["weights"]])
+        rates = [self._rates.get(name, math.nan) for name in self._model.parameters]
+        tensors = self._table("gradient") | self._table("clipping") | self._table("weights")
+        tensors["lr"] = torch.tensor(rates, dtype=torch.float64)
+        tensors["batch"] = torch.cat(self._hashes) if self._hashes else torch.zeros(0, 0, dtype=torch.int64)
+        notes = dict(self._batch_notes)
+        for quantity, activations in self._activations.items():
+            table, notes[quantity] = activations.table(self._micro_batches)
+            tensors |= {f"{quantity}.{field}": value for field, value in table.items()}
+        self._write(step, tensors, notes)
+        self._begin_step()
+
+    def _table(self, quantity: str) -> dict[str, torch.Tensor]:
+        absent = Part(Summary.empty(torch.device("cpu")), region=0, share=0.0)
+        parts = [self._parts[quantity].get(name, absent) for name in self._model.parameters]
+        return {
+            **{
+                f"{quantity}.{field}": torch.stack([getattr(part.summary, field).cpu() for part in parts])
+                for field in ("sketch", "squares", "bits")
+            },
+            f"{quantity}.region": torch.tensor([part.region for part in parts]),
+            f"{quantity}.share": torch.tensor([part.share for part in parts], dtype=torch.float64),
+        }
+
+    def _write(self, step: int, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
+        write_tensors(self._folder / files.rank_step(self._rank, step), tensors, notes)

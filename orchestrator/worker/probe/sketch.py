@@ -1,0 +1,107 @@
+"""Count sketches and bit hashes that add up over shards.
+
+Element i of a tensor goes, with a pseudo-random sign, into bucket i mod 509. The sketch is linear, so shards
+add up and the difference of two sketches is the sketch of the difference. Its length estimates the
+tensor's to about 3%, whether that tensor is dense, of low rank, or a single element. The signs come from
+an integer hash and not from a generator, so they are the same in every version of torch.
+
+These constants are part of the record's format.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+BUCKETS = 509  # a prime, so that a column of a matrix spreads over all of them
+_ROW = BUCKETS * 127
+
+
+def mix(values: torch.Tensor) -> torch.Tensor:
+    """A hash of int64 values: rounds of multiply and shift, which wrap modulo 2**64."""
+    values = (values + 0x2545F4914F6CDD1D) * 0x5851F42D4C957F2D
+    values = (values ^ (values >> 29)) * 0x27BB2EE687B0B0FD
+    return (values ^ (values >> 32)) * 0x369DEA0F31A53F85
+
+
+def key_signs(keys: torch.Tensor, buckets: int) -> torch.Tensor:
+    """A row of signs for each key."""
+    hashed = mix(mix(keys)[:, None] + torch.arange(buckets, device=keys.device))
+    return (hashed >> 63).float().mul_(2).add_(1)
+
+
+@functools.lru_cache(maxsize=64)
+def _column_signs(count: int, device: torch.device) -> torch.Tensor:
+    return key_signs(torch.tensor([-1], device=device), count)[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _row_keys(first: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = torch.arange(first, first + count, device=device)
+    return key_signs(rows, BUCKETS), mix(rows) | 1
+
+
+@functools.cache
+def _column_multipliers(device: torch.device) -> torch.Tensor:
+    return mix(-1 - torch.arange(_ROW, device=device)) | 1
+
+
+def block_size(device: torch.device) -> int:
+    """Elements to work on at once: what fits a CPU's cache, or enough to be worth a GPU kernel."""
+    return _ROW * (2 if device.type == "cpu" else 128)
+
+
+def _fold(signed: torch.Tensor, buckets: int, first_bucket: int = 0) -> torch.Tensor:
+    after = -(first_bucket + signed.shape[1]) % buckets
+    padded = pad(signed, (first_bucket, after)) if first_bucket or after else signed
+    return padded.reshape(len(signed), -1, buckets).sum(1)
+
+
+def sketch_rows(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    """The sketch of a matrix whose rows carry the given signs. A row whose signs are zero is left out."""
+    columns = _column_signs(rows.shape[1], rows.device)
+    blocks = rows.split(max(1, 4 * block_size(rows.device) // rows.shape[1]))
+    folded = torch.cat([_fold(block.float() * columns, signs.shape[1]) for block in blocks])
+    return (folded * signs).where(signs != 0, 0.0).sum(0, dtype=torch.float64)
+
+
+@dataclass
+class Summary:
+    """Of part of a tensor. Each field adds up over the parts."""
+
+    sketch: torch.Tensor
+    squares: torch.Tensor
+    bits: torch.Tensor  # the sum of each element's bits times a hash of its index, modulo 2**64
+
+    @classmethod
+    def empty(cls, device: torch.device) -> "Summary":
+        zeros = functools.partial(torch.zeros, device=device)
+        return cls(zeros(BUCKETS, dtype=torch.float64), zeros((), dtype=torch.float64), zeros((), dtype=torch.int64))
+
+    def add(self, offset: int, flat: torch.Tensor, *, hashed: bool) -> None:
+        """Add the elements that start at this index of the whole, flattened tensor."""
+        end = offset + len(flat)
+        position = offset
+        while position < end:
+            row, column = divmod(position, _ROW)
+            whole_rows = 0 if column else min(end - position, block_size(flat.device)) // _ROW
+            count = whole_rows * _ROW or min(end - position, _ROW - column)
+            block = flat[position - offset : position - offset + count].view(whole_rows or 1, -1)
+            self._add_block(block, row, column, hashed)
+            position += count
+
+    def _add_block(self, block: torch.Tensor, row: int, column: int, hashed: bool) -> None:
+        columns = slice(column, column + block.shape[1])
+        row_signs, row_multipliers = _row_keys(row, len(block), block.device)
+        values = block.float()
+        signed = values * _column_signs(_ROW, block.device)[columns]
+        self.sketch += (_fold(signed, BUCKETS, column % BUCKETS) * row_signs).sum(0)
+        self.squares += signed.square_().sum()
+        if hashed:
+            # Adding zero turns -0.0 into 0.0, which no training run can tell apart.
+            if block.dtype == torch.float64:
+                bits = (block + 0.0).view(torch.int64)
+            else:
+                bits = torch.add(values, 0.0, out=signed).view(torch.int32).long()
+            self.bits += (bits.mul_(_column_multipliers(block.device)[columns]).sum(1) * row_multipliers).sum()

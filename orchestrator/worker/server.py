@@ -1,0 +1,131 @@
+"""The fork server of warm starts: import once, then fork every rank of every run.
+
+It reads one JSON request a line, and answers with the ranks' process ids and, later, their exit codes.
+It never runs a training script itself, so no run can leave state for the next.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+from orchestrator.worker.rank import run_rank
+
+# What a rank would import at start, or lazily inside its first step.
+_PRELOAD = (
+    "torch",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.experimental._attention",
+    "torch.distributed.tensor.experimental._context_parallel._sharding_rules",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+    "accelerate.commands.launch",
+    "transformers.trainer",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "orchestrator.worker.bridge",
+    "orchestrator.worker.tracker",
+)
+
+
+def _preload(extra: list[str]) -> None:
+    gc.disable()
+    for name in (*_PRELOAD, *extra):
+        with contextlib.suppress(ImportError):  # a rank that needs it will say so itself
+            importlib.import_module(name)
+    gc.freeze()  # the children's collector leaves these pages shared
+    gc.enable()
+
+
+def _reseed() -> None:
+    """A fresh process draws its own seeds; inherited ones would make an unseeded script look repeatable."""
+    sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def _host_store(listener: socket.socket) -> Any:
+    """Rank 0 hosts the rendezvous store, as torchrun's agent does. Its port listens before any rank exists,
+    so no rank has to wait and try again."""
+    from torch.distributed import TCPStore
+
+    host, port = listener.getsockname()
+    if os.environ.get("RANK") != "0":
+        return listener.close()
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _become_rank(
+    environment: dict[str, str], request: dict[str, Any], listener: socket.socket, inherited: list[int]
+) -> NoReturn:
+    code = 1
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in inherited:
+            os.close(descriptor)
+        os.environ.update(environment | request["env"])
+        _reseed()
+        _store = _host_store(listener)
+        code = run_rank(Path(request["spec"]), Path(request["folder"]))
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _start(request: dict[str, Any], inherited: list[int]) -> dict[str, Any]:
+    from orchestrator.worker.patches.launch_environment import rank_environments
+
+    pids = []
+    try:
+        environments = rank_environments(request["launch"])
+        with socket.create_server(("127.0.0.1", request["port"])) as listener:
+            for environment in environments:
+                pids.append(os.fork() or _become_rank(environment, request, listener, inherited))
+    except Exception:
+        return {"id": request["id"], "pids": pids, "error": traceback.format_exc()}
+    return {"id": request["id"], "pids": pids}
+
+
+def _report_exits(replies: IO[str]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            print(json.dumps({"pid": ended[0], "code": os.waitstatus_to_exitcode(ended[1])}), file=replies, flush=True)
+
+
+def serve(extra_modules: list[str]) -> int:
+    requests, replies = os.dup(0), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    _preload(extra_modules)
+    atexit._clear()  # a rank runs the exit handlers of its own script only
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    unread = b""
+    while True:
+        ready = select.select([requests, woken], [], [])[0]
+        if woken in ready:
+            os.read(woken, 4096)
+            _report_exits(replies)
+        if requests in ready:
+            if not (received := os.read(requests, 65536)):
+                os._exit(0)
+            *lines, unread = (unread + received).split(b"\n")
+            for line in lines:
+                reply = _start(json.loads(line), [requests, replies.fileno(), woken, wake])
+                print(json.dumps(reply), file=replies, flush=True)
