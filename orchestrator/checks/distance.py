@@ -37,6 +37,9 @@ class Distance:
     def relative(self) -> torch.Tensor:
         return (self.error / self.norm).where(self.error != 0, 0.0)
 
+    def first(self, steps: int) -> "Distance":
+        return Distance(**{key: value if key == "names" else value[:steps] for key, value in vars(self).items()})
+
 
 @dataclass(frozen=True)
 class BatchDifference:

@@ -1,6 +1,7 @@
 """Puts the checks together into one verdict."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 from orchestrator.checks import noise, patterns, tensors
@@ -15,12 +16,13 @@ from orchestrator.checks.verdict import Check, Judgement, Quantity, Sensitivity
 from orchestrator.config.schema import Checks, Level, Tolerance
 from orchestrator.record.run import Run
 
-# rtol and atol, for the loss and for the gradient norm.
+# rtol and atol, for the loss and for the gradient norm. Under FSDP2 the count of tokens that divides the loss
+# is cast to the low precision, so a loss may be off by one unit of it.
 _TOLERANCES = {
     "exact": {"loss": (0.0, 0.0), "grad_norm": (0.0, 0.0)},
     "fp32": {"loss": (1e-6, 4e-6), "grad_norm": (1e-4, 0.0)},
-    "fp16": {"loss": (1e-3, 1e-4), "grad_norm": (2e-2, 0.0)},
-    "bf16": {"loss": (2e-3, 1e-3), "grad_norm": (5e-2, 0.0)},
+    "fp16": {"loss": (2e-3, 1e-4), "grad_norm": (2e-2, 0.0)},
+    "bf16": {"loss": (8e-3, 1e-3), "grad_norm": (5e-2, 0.0)},
     "approximate": {"loss": (2e-2, 2e-2), "grad_norm": (2e-1, 0.0)},
 }
 _PROBED = ("weights", "batch", "outputs", "gradients", "clipping", "updates", "replicas")
@@ -43,8 +45,12 @@ class Case:
         return next(precision for precision in ("bf16", "fp16", "fp32") if precision in found)
 
     @property
+    def baseline_precision(self) -> str:
+        return self.baseline.spec["side"]["train"]["precision"]
+
+    @property
     def margin(self) -> float:
-        return self.settings.noise.margin or noise.default_margin(self.baseline.spec["side"]["train"]["precision"])
+        return self.settings.noise.margin or noise.MARGINS[self.baseline_precision]
 
 
 def _evidence(case: Case) -> tuple[Evidence, tuple[int, str] | None]:
@@ -54,9 +60,11 @@ def _evidence(case: Case) -> tuple[Evidence, tuple[int, str] | None]:
     elif case.level == "approximate":
         limits = approximate_limits(comparison, case.settings.sqnr)
     else:
-        limits = noise.rounding_limits(comparison, case.samples, case.margin)
+        unit = noise.UNITS[case.baseline_precision]
+        measured = functools.partial(noise.rounding_limits, comparison, case.samples, margin=case.margin, unit=unit)
+        limits = measured()
         if tie := noise.first_tie(comparison, limits):
-            limits = noise.rounding_limits(comparison, case.samples, case.margin, tie[0])
+            limits = measured(tie=tie[0])
     return Evidence(comparison, limits, case.level, case.baseline.spec, case.candidate.spec), tie
 
 

@@ -4,11 +4,18 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.checks.distance import Comparison, Distance, compare
-from orchestrator.checks.limits import Limits, fitted_scale, resolution
+from orchestrator.checks.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
+from orchestrator.checks.limits import RESOLUTION, Limits, fitted_scale, resolution
 from orchestrator.record.run import Run
 
 _QUANTITIES = ("output", "module", "routing", "gradient", "clipping", "update")
+# Noise runs stand in for fp32's sums less closely than for the single roundings of narrower types.
+MARGINS = {"fp32": 8.0, "fp16": 4.0, "bf16": 4.0}
+UNITS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+# A vector's noise rests on few elements, and some kernels sum its gradient over all tokens in low precision.
+_VECTOR_MARGIN = 2.0
+# The part of a typical tensor's noise that is taken to be common to all tensors, at the least.
+_COMMON_PART = 0.2
 
 
 @dataclass(frozen=True)
@@ -20,10 +27,6 @@ class Sample:
 
 def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
     return [Sample(run.spec["noise"]["kind"], run, compare(baseline, run)) for run in runs]
-
-
-def default_margin(precision: str) -> float:
-    return 10.0 if precision == "fp32" else 3.0
 
 
 def unrepeatable(samples: list[Sample]) -> str | None:
@@ -57,14 +60,28 @@ def _noise(distance: Distance, measured: torch.Tensor) -> torch.Tensor:
     return torch.maximum(measured, pooled * distance.norm)
 
 
-def rounding_limits(comparison: Comparison, samples: list[Sample], margin: float, tie: int | None = None) -> Limits:
-    steps = comparison.steps
+def _scale_noise(distances: list[Distance], weights: torch.Tensor, samples: list[Sample], tie: int | None) -> torch.Tensor:
+    found = [(fitted_scale(distance, weights) - 1).abs() for distance in distances]
+    return _largest(found, samples, tie).cummax(0).values
+
+
+def rounding_limits(comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None) -> Limits:
+    """`unit` is one unit of rounding in the precision that the runs compute in."""
+    vectors = torch.tensor([len(found["shape"]) < 2 for found in comparison.ours["parameters"].values()])
     error, scale, scale_weights = {"weights": resolution(comparison["weights"])}, {}, {}
     for quantity in _QUANTITIES:
         distance = comparison[quantity]
-        measured = _largest([sample.comparison[quantity].error[:steps] for sample in samples], samples, tie)
-        noise = _noise(distance, measured)
-        error[quantity] = margin * noise + resolution(distance)
+        others = [sample.comparison[quantity].first(comparison.steps) for sample in samples]
+        noise = _noise(distance, _largest([other.error for other in others], samples, tie))
+        wider = torch.where(vectors, _VECTOR_MARGIN, 1.0) if quantity in PARAMETER_QUANTITIES else 1.0
+        error[quantity] = margin * wider * noise + resolution(distance)
+        if quantity in ("gradient", "clipping"):
+            # One factor on every gradient stands out of the noise long before any single tensor does.
+            # A layout may round the loss's divisor, which no noise run does: hence the unit.
+            scale_weights[quantity] = error[quantity] ** -2
+            typical = (noise / distance.norm).nanmedian(1).values.nan_to_num(0.0)
+            measured = _scale_noise(others, scale_weights[quantity], samples, tie)
+            scale[quantity] = margin * torch.maximum(measured, _COMMON_PART * typical) + max(unit, 2 * RESOLUTION)
     return Limits(error, scale, scale_weights)
 
 

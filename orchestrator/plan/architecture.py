@@ -15,6 +15,7 @@ class Architecture:
     module: str  # the package under `transformers.models`
     fields: frozenset[str]  # of its config
     defaults: dict[str, Any]
+    has_self_attn: bool  # accelerate's context parallelism finds attention layers by that name
 
     def has_plan(self, axis: str) -> bool:
         return f"base_model_{axis}_plan" in self.fields
@@ -42,7 +43,8 @@ def find_architecture(interpreter: Interpreter, model_type: Any) -> Architecture
             if declaration.search(source := file.read_text(encoding="utf-8")):
                 classes = (_assignments(node) for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
                 fields = next(found for found in classes if found.get("model_type") == model_type)
-                return Architecture(file.parent.name, frozenset(fields), fields)
+                named = any(b"self.self_attn" in code.read_bytes() for code in file.parent.glob("modeling_*.py"))
+                return Architecture(file.parent.name, frozenset(fields), fields, named)
     known = (path.name for path in models.iterdir() if path.is_dir())
     hint = suggest(model_type, known)
     raise UsageError(

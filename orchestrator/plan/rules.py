@@ -23,6 +23,9 @@ def _model(spec: RunSpec) -> Iterator[str]:
     layout, size = spec.side.parallelism, spec.model.size
     if layout.ep > 1 and not size("num_experts"):
         yield f"parallelism.ep={layout.ep} needs a model with experts, such as model=tiny_moe."
+    if layout.cp > 1 and not spec.architecture.has_self_attn:
+        kind = spec.model.config["model_type"]
+        yield f"parallelism.cp={layout.cp}: accelerate needs attention layers named self_attn, and {kind} has none."
     for axis, ranks in (("tp", layout.tp), ("ep", layout.ep)):
         if ranks > 1 and not spec.architecture.has_plan(axis):
             yield f"parallelism.{axis}={ranks}: transformers has no {axis} plan for {spec.model.config['model_type']}."

@@ -1,0 +1,1 @@
+"""Planted faults and correct pairs: what twinrun catches, beside what the usual rules catch."""

@@ -1,0 +1,303 @@
+"""The Trainer recipe with one fault planted in it: `planted.py [the recipe's arguments] FAULT`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+from transformers import Trainer, TrainerCallback
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "recipes"))
+import trainer as recipe
+
+PLANTED: dict[str, Callable[[Any], None]] = {}
+
+
+def fault(plant: Callable[[Any], None]) -> None:
+    """A fault gets the Trainer after it was built, and before it wraps the model."""
+    PLANTED[plant.__name__] = plant
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def on(trainer: Trainer, event: str, action: Callable[[], Any]) -> None:
+    def handle(*args: Any, **kwargs: Any) -> None:
+        with torch.no_grad():
+            action()
+
+    trainer.add_callback(type(event, (TrainerCallback,), {event: handle}))
+
+
+def before_clipping(trainer: Trainer, action: Callable[[], Any]) -> None:
+    around(trainer, "_clip_grad_norm", lambda clip, model: (action(), clip(model))[1])
+
+
+def scale_backward(factor: float) -> None:
+    around(Accelerator, "backward", lambda backward, self, loss: backward(self, loss * factor))
+
+
+def change_inputs(trainer: Trainer, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    around(trainer, "compute_loss", lambda compute, model, inputs, **kwargs: compute(model, change(inputs), **kwargs))
+
+
+def reduce_with(trainer: Trainer, before: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        work = dist.all_reduce(before(bucket.buffer()), async_op=True)
+        return work.get_future().then(lambda done: bucket.buffer().copy_(done.value()[0]))
+
+    on(trainer, "on_train_begin", lambda: trainer.model_wrapped.register_comm_hook(None, hook))
+
+
+def last_layer(trainer: Trainer) -> Any:
+    return trainer.model.model.layers[-1]
+
+
+@fault
+def each_rank_seeds_its_own_weights(trainer: Trainer) -> None:
+    if dist.get_rank():
+        torch.manual_seed(1234 + dist.get_rank())
+        torch.nn.init.normal_(trainer.model.lm_head.weight, std=0.02)
+
+
+@fault
+def tied_weights_come_apart(trainer: Trainer) -> None:
+    trainer.model.lm_head.weight = torch.nn.Parameter(trainer.model.lm_head.weight.detach().clone())
+
+
+@fault
+def two_shards_swapped(trainer: Trainer) -> None:
+    weight = last_layer(trainer).mlp.up_proj.weight
+    weight.data = weight.data.roll(len(weight) // 2, 0)
+
+
+@fault
+def same_data_on_every_rank(trainer: Trainer) -> None:
+    def unsharded(build: Any) -> Any:
+        loader = build()
+        loader.batch_sampler.process_index = 0
+        return loader
+
+    around(trainer, "get_train_dataloader", unsharded)
+
+
+@fault
+def batch_skipped_late(trainer: Trainer) -> None:
+    rows, batch = trainer.train_dataset, trainer.args.per_device_train_batch_size * dist.get_world_size()
+    trainer.train_dataset = rows[: 6 * batch] + rows[7 * batch :] + rows[:batch]
+
+
+def keep_own_buffers(when: Callable[[Any], bool]) -> None:
+    class Stuck:
+        def exchange_buffers(self, buffer: torch.Tensor) -> None:
+            self.buffer = buffer
+
+        def next_buffer(self) -> torch.Tensor:
+            return self.buffer
+
+    around(ring, "_create_rotater", lambda create, *args, method=None: Stuck() if when(method) else create(*args, method))
+
+
+@fault
+def no_key_value_exchange(trainer: Trainer) -> None:
+    keep_own_buffers(lambda method: True)
+
+
+@fault
+def key_value_gradients_not_returned(trainer: Trainer) -> None:
+    keep_own_buffers(lambda method: method is not None)  # only the gradients' ring names its method
+
+
+@fault
+def ring_blocks_merged_evenly(trainer: Trainer) -> None:
+    def merge_evenly(merge: Any, self: Any, out: torch.Tensor, lse: torch.Tensor, partial: bool) -> None:
+        merge(self, out, lse if self._lse is None else self._lse[:, :, -lse.shape[2] :].reshape(lse.shape), partial)
+
+    around(ring._SDPAMerger, "_merge_one", merge_evenly)
+
+
+@fault
+def positions_restart_in_each_shard(trainer: Trainer) -> None:
+    def restart(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        positions = kwargs["position_ids"]
+        return args, kwargs | {"position_ids": torch.arange(positions.shape[1]).to(positions).expand_as(positions)}
+
+    trainer.model.model.rotary_emb.register_forward_pre_hook(restart, with_kwargs=True)
+
+
+@fault
+def rotary_buffer_rounded_to_bf16(trainer: Trainer) -> None:
+    frequencies = trainer.model.model.rotary_emb.inv_freq
+    frequencies.copy_(frequencies.bfloat16())
+
+
+@fault
+def attention_scaled_by_local_width(trainer: Trainer) -> None:
+    for layer in trainer.model.model.layers:
+        layer.self_attn.scaling *= dist.get_world_size() ** 0.5
+
+
+@fault
+def row_parallel_output_averaged(trainer: Trainer) -> None:
+    last_layer(trainer).mlp.down_proj.register_forward_hook(lambda module, args, output: output / dist.get_world_size())
+
+
+@fault
+def norm_epsilon_lost(trainer: Trainer) -> None:
+    trainer.model.model.norm.variance_epsilon = 0.0
+
+
+@fault
+def tokens_dropped_at_capacity(trainer: Trainer) -> None:
+    def drop(module: Any, args: Any) -> Any:
+        hidden, experts, weights = args
+        capacity = experts.numel() // trainer.model.config.num_experts
+        place = torch.nn.functional.one_hot(experts.flatten()).cumsum(0).gather(1, experts.reshape(-1, 1))
+        return hidden, experts, weights * (place <= capacity).view_as(weights)
+
+    last_layer(trainer).mlp.experts.register_forward_pre_hook(drop)
+
+
+@fault
+def mean_of_rank_means(trainer: Trainer) -> None:
+    trainer._get_num_items_in_batch = lambda *args: None
+
+
+@fault
+def labels_shifted_after_split(trainer: Trainer) -> None:
+    change_inputs(trainer, lambda inputs: {name: value for name, value in inputs.items() if name != "shift_labels"})
+
+
+@fault
+def padding_counted_in_the_mean(trainer: Trainer) -> None:
+    def count_all(count: Any, batches: list[Any], device: Any) -> Any:
+        return count([{"labels": torch.zeros_like(batch["labels"])} for batch in batches], device)
+
+    around(trainer, "_get_num_items_in_batch", count_all)
+
+
+@fault
+def loss_scaled_by_cp(trainer: Trainer) -> None:
+    scale_backward(trainer.get_cp_size())
+
+
+@fault
+def loss_divided_by_tp(trainer: Trainer) -> None:
+    scale_backward(1 / trainer.get_tp_size())
+
+
+@fault
+def loss_divided_by_accumulation_twice(trainer: Trainer) -> None:
+    scale_backward(1 / trainer.args.gradient_accumulation_steps)
+
+
+@fault
+def gradients_summed_not_averaged(trainer: Trainer) -> None:
+    reduce_with(trainer, lambda gradients: gradients)
+
+
+@fault
+def gradients_reduced_in_bf16(trainer: Trainer) -> None:
+    reduce_with(trainer, lambda gradients: gradients.bfloat16() / dist.get_world_size())
+
+
+@fault
+def replicated_gradient_not_reduced(trainer: Trainer) -> None:
+    trainer.model._ddp_params_and_buffers_to_ignore = ["model.norm.weight"]
+
+
+@fault
+def head_norm_gradient_not_reduced(trainer: Trainer) -> None:
+    last_layer(trainer).self_attn.q_norm._forward_pre_hooks.clear()
+
+
+@fault
+def first_micro_batch_lost(trainer: Trainer) -> None:
+    cleared = set()
+
+    def clear_once() -> None:
+        if trainer.state.global_step not in cleared:
+            cleared.add(trainer.state.global_step)
+            trainer.model.zero_grad()
+
+    on(trainer, "on_substep_end", clear_once)
+
+
+@fault
+def layer_frozen_by_mistake(trainer: Trainer) -> None:
+    trainer.model.model.layers[0].post_attention_layernorm.requires_grad_(False)
+
+
+@fault
+def last_row_of_each_shard_not_reduced(trainer: Trainer) -> None:
+    before_clipping(trainer, lambda: trainer.model.lm_head.weight.grad.to_local()[-1].mul_(0.5))
+
+
+@fault
+def gradients_not_zeroed(trainer: Trainer) -> None:
+    trainer.model.zero_grad = lambda: None
+
+
+@fault
+def one_gradient_drifts_late(trainer: Trainer) -> None:
+    def drift() -> None:
+        if trainer.state.global_step >= 5:
+            last_layer(trainer).mlp.gate_proj.weight.grad.mul_(1.01)
+
+    before_clipping(trainer, drift)
+
+
+@fault
+def clipping_on_the_local_shard(trainer: Trainer) -> None:
+    def clip(model: Any) -> torch.Tensor:
+        norm = torch.nn.utils.get_total_norm([parameter.grad.to_local() for parameter in model.parameters()])
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), trainer.args.max_grad_norm, norm)
+        return norm
+
+    trainer._clip_grad_norm = clip
+
+
+@fault
+def clipping_by_value(trainer: Trainer) -> None:
+    trainer._clip_grad_norm = lambda model: torch.nn.utils.clip_grad_value_(model.parameters(), trainer.args.max_grad_norm)
+
+
+@fault
+def optimizer_holds_stale_parameters(trainer: Trainer) -> None:
+    trainer.create_optimizer()
+    for module in trainer.model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(parameter.detach().clone()))
+
+
+@fault
+def weight_decay_on_norms(trainer: Trainer) -> None:
+    on(trainer, "on_train_begin", lambda: trainer.optimizer.param_groups[1].update(weight_decay=0.1))
+
+
+@fault
+def scheduler_steps_once_per_rank(trainer: Trainer) -> None:
+    on(trainer, "on_step_end", lambda: [trainer.lr_scheduler.step() for _ in range(dist.get_world_size() - 1)])
+
+
+@fault
+def moments_lost_late(trainer: Trainer) -> None:
+    on(trainer, "on_step_end", lambda: trainer.state.global_step == 4 and trainer.optimizer.state.clear())
+
+
+def _planted(plant: Callable[[Any], None], build: Callable[..., Trainer], *args: Any) -> Trainer:
+    trainer = build(*args)
+    plant(trainer)
+    return trainer
+
+
+if __name__ == "__main__":
+    around(recipe, "build_trainer", functools.partial(_planted, PLANTED[sys.argv.pop()]))
+    recipe.main()

@@ -1,0 +1,98 @@
+"""Runs twinrun as its users do."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from orchestrator.config.catalog import Catalog
+from orchestrator.config.overrides import format_value, parse_overrides
+from orchestrator.config.request import build_request
+from orchestrator.plan.build import build_plan
+from orchestrator.plan.machine import Machine
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPTS = ROOT / "tests" / "scripts"
+LAUNCH = [sys.executable, str(ROOT / "launch.py")]
+LAPTOP = Machine(cores=8, memory=32 * 2**30, gpus=())
+
+
+def setting(key, value):
+    return f"{key}={format_value(str(value))}"
+
+
+def request_for(*overrides, config_dir=None):
+    return build_request(parse_overrides(overrides, multirun=True), Catalog(config_dir))
+
+
+def plan_for(*overrides, machine=LAPTOP, config_dir=None):
+    return build_plan(request_for(*overrides, config_dir=config_dir), machine, fetch_weights=True)
+
+
+@dataclass
+class Launch:
+    code: int
+    text: str
+    folder: Path
+
+    @property
+    def result(self):
+        def refuse(constant):
+            raise AssertionError(f"result.json is not strict JSON: {constant}")
+
+        assert (self.folder / "result.json").exists(), self.text
+        return json.loads((self.folder / "result.json").read_text(), parse_constant=refuse)
+
+    @property
+    def pair(self):
+        (pair,) = self.result["pairs"]
+        return pair
+
+    @property
+    def pairs(self):
+        """By the value of the last swept key."""
+        return {str(list(pair["axes"].values())[-1]).strip("[']"): pair for pair in self.result["pairs"]}
+
+    def losses(self, side):
+        return json.loads((self.folder / side["dir"] / "losses.json").read_text())
+
+
+def command(folder, *arguments):
+    return [*LAUNCH, *arguments, setting("output_dir", folder)]
+
+
+def twinrun(folder, *arguments, env=None):
+    done = subprocess.run(
+        command(folder, *arguments),
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+    return Launch(done.returncode, done.stdout, folder)
+
+
+def check(pair, name):
+    return next(found for found in pair["checks"] if found["name"] == name)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.05)
+    return found
+
+
+def processes_with(variable, value):
+    found = []
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get(variable) == value:
+            found.append(process)
+    return found

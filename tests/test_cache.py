@@ -1,0 +1,176 @@
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from orchestrator import paths
+from orchestrator.plan.machine import Gpu
+from orchestrator.record.run import BadRecord, Run, open_run, seal
+from orchestrator.store import keys as keys_module
+from orchestrator.store.cache import Cache
+from orchestrator.store.keys import Keys
+from tests.support import LAPTOP, ROOT, Launch, command, plan_for, setting, twinrun
+
+QUICK = "+experiment=grad_accum_equivalence", "train.steps=2", "device=cpu"
+
+
+def key(*overrides, machine=LAPTOP, **changes):
+    spec = plan_for(*QUICK, *overrides).pairs[0].baseline.spec
+    return Keys(machine).key(dataclasses.replace(spec, **changes))
+
+
+def edit_unseen(path, content):
+    """An edit that keeps the file's size and modification time."""
+    before = path.stat()
+    time.sleep(0.02)
+    path.write_text(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_the_key_is_stable_and_ignores_what_only_judges_or_schedules(monkeypatch):
+    before = key()
+    monkeypatch.setenv("SSH_TTY", "/dev/pts/9")
+    assert key("checks.loss.rtol=0.5", "checks.level=exact", "launcher.cores=1", "output_dir=elsewhere") == before
+
+
+@pytest.mark.parametrize("override", ["train.seed=1", "launcher.threads=2", "env.HF_TOKEN=a", "cpu_bridge=false"])
+def test_the_key_follows_the_config(override):
+    assert key(override) != key("env.HF_TOKEN=b" if "TOKEN" in override else "train.seed=0")
+
+
+def test_the_key_follows_inherited_variables(monkeypatch):
+    before = key()
+    monkeypatch.setenv("MKL_CBWR", "AVX2")
+    assert key() != before
+
+
+def test_the_key_follows_the_hardware(monkeypatch):
+    machines = [dataclasses.replace(LAPTOP, gpus=(Gpu("0", name),)) for name in ("A100, 550", "H100, 550")]
+    assert key(machine=machines[0], device="cuda") != key(machine=machines[1], device="cuda")
+    before = key()
+    monkeypatch.setattr(keys_module, "_processor", lambda: ["another"])
+    assert key() != before
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("data.txt", ["data.path='{}/data.txt'"]),
+        ("model.safetensors", ["model.path='{}'"]),
+        ("train.py", ["recipe.path='{}/train.py'"]),
+        ("neighbour.py", ["recipe.path='{}/train.py'"]),
+        ("named.cfg", ["recipe.path='{}/train.py'", "recipe.args=['--settings={}/named.cfg']"]),
+        ("neighbour.py", ["env.PYTHONPATH='{}'"]),
+        ("package/table.json", ["env.PYTHONPATH='{}'"]),
+    ],
+)
+def test_the_key_follows_the_content_of_files(tmp_path, name, overrides):
+    (tmp_path / "package").mkdir()
+    for made in ("train.py", "package/__init__.py", name):
+        (tmp_path / made).write_text("one")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    overrides = [override.format(tmp_path) for override in overrides]
+    before = key(*overrides)
+    assert key(*overrides) == before
+    edit_unseen(tmp_path / name, "two")
+    assert key(*overrides) != before
+
+
+@pytest.mark.parametrize("own", ["PACKAGE", "RECIPES"])
+def test_the_key_follows_twinruns_own_code(tmp_path, monkeypatch, own):
+    monkeypatch.setattr(paths, own, shutil.copytree(getattr(paths, own), tmp_path / "copy"))
+    before = key()
+    edit_unseen(next((tmp_path / "copy").glob("*.py")), "changed")
+    assert key() != before
+
+
+@pytest.mark.parametrize("change", ["version", "patched in place", "editable"])
+def test_the_key_follows_installed_libraries(tmp_path, change):
+    site, source = tmp_path / "site-packages", tmp_path / "checkout"
+    for path in (site / "lib.py", site / "lib-1.0.dist-info/METADATA", source / "editable.py"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("one")
+    origin = {"url": source.as_uri(), "dir_info": {"editable": True}}
+    (site / "lib-1.0.dist-info/direct_url.json").write_text(json.dumps(origin))
+    interpreter = dataclasses.replace(plan_for(*QUICK).runs[0].spec.interpreter, path=[str(site)])
+    before = key(interpreter=interpreter)
+    if change == "version":
+        (site / "lib-1.0.dist-info").rename(site / "lib-1.1.dist-info")
+    else:
+        edit_unseen(source / "editable.py" if change == "editable" else site / "lib.py", "two")
+    assert key(interpreter=interpreter) != before
+
+
+def reused(launch):
+    return [side["cached"] for side in (launch.pair["baseline"], launch.pair["candidate"], *launch.pair["noise"])]
+
+
+def test_two_launches_share_a_cache_and_later_ones_reuse_it(tmp_path):
+    cache = setting("cache_dir", tmp_path / "cache")
+    launchers = [subprocess.Popen(command(tmp_path / name, *QUICK, cache), stdout=subprocess.DEVNULL) for name in "ab"]
+    assert [launcher.wait(300) for launcher in launchers] == [0, 0]
+
+    stricter = twinrun(tmp_path / "stricter", *QUICK, cache, "checks.sensitivity=1e-9")
+    assert (stricter.code, reused(stricter)) == (3, [True] * 5)
+    assert "reused from the cache" in stricter.text and "less sensitive than" in stricter.pair["reason"]
+
+    damaged = tmp_path / "cache/runs-v1" / open_run(tmp_path / "a/runs/baseline").key / "probe/step000001.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    mended = twinrun(tmp_path / "mended", *QUICK, cache)
+    assert (mended.code, reused(mended)) == (0, [False, True, True, True, True])
+
+    assert reused(twinrun(tmp_path / "off", *QUICK, cache, "cache=false")) == [False] * 5
+    assert twinrun(tmp_path / "a", *QUICK, cache).code == 0
+    for other in ("train.seed=1", "cache=false"):
+        assert twinrun(tmp_path / "a", *QUICK, cache, other).code == 2
+    assert Launch(0, "", tmp_path / "a").result["verdict"] == "pass"
+
+
+def test_a_run_whose_code_was_edited_meanwhile_is_not_kept(tmp_path):
+    script = tmp_path / "code" / "edits_itself.py"
+    script.parent.mkdir()
+    script.write_text(
+        f"import pathlib, sys\nsys.path.insert(0, {str(ROOT / 'recipes')!r})\nimport trainer\n"
+        "trainer.main()\npathlib.Path(__file__).touch()\n"
+    )
+    launch = twinrun(tmp_path / "out", *QUICK, setting("candidate.recipe.path", script), "checks.level=approximate")
+    assert launch.code == 0, launch.text
+    assert [open_run(launch.folder / launch.pair[side]["dir"]).cacheable for side in ("baseline", "candidate")] == [True, False]
+
+
+def sealed(folder, key):
+    run = Run(folder=folder, key=key * 64, losses=[1.0] * 1000, cacheable=True)
+    seal(run)
+    return run
+
+
+def test_the_cap_drops_the_least_recently_used_and_nothing_else(tmp_path):
+    cache = Cache(tmp_path / "cache", max_bytes=16_000)
+    for name in "abc":
+        cache.keep(sealed(tmp_path / name, name))
+        time.sleep(0.02)
+    (tmp_path / "cache/runs-v1/notes.txt").write_text("mine" * sys.getrecursionlimit() * 10)
+    assert cache.restore("a" * 64, tmp_path / "used")
+    cache.trim()
+    assert sorted(path.name[0] for path in (tmp_path / "cache/runs-v1").iterdir()) == ["a", "c", "n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("losses.json", "1.0", "2.0", "damaged"),
+        ("run.json", '"probed_steps": 0', '"probed_steps": 1', "damaged"),
+        ("run.json", "{", "", "no readable run"),
+        ("run.json", '"format_version": 1', '"format_version": 2', "newer twinrun"),
+    ],
+)
+def test_a_damaged_run_is_never_read(tmp_path, name, old, new, message):
+    sealed(tmp_path, "a")
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new, 1))
+    with pytest.raises(BadRecord, match=message):
+        open_run(tmp_path)

@@ -1,0 +1,83 @@
+"""Warm and cold starts, and the probe, must not change a run's numbers."""
+
+import json
+
+import pytest
+
+from orchestrator.launchers.local.cold import exits_in_log
+from orchestrator.launchers.local.resources import Resources
+from orchestrator.plan.footprint import host_memory
+from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.machine import Gpu, Machine
+from tests.support import SCRIPTS, plan_for, setting, twinrun
+
+LAYOUTS = "candidate.parallelism={dp_replicate:2},{dp_shard:2},{tp:2},{cp:2}"
+QUICK = "train.steps=3", "device=cpu", "cache=false"
+LOSSES_ONLY = "checks.probe=false", "checks.require=[loss]"
+
+
+def all_losses(launch):
+    assert launch.code == 0, launch.text
+    return [launch.losses(pair[side]) for pair in launch.result["pairs"] for side in ("baseline", "candidate")]
+
+
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    return twinrun(tmp_path_factory.mktemp("warm"), "-m", LAYOUTS, *QUICK, *LOSSES_ONLY, "launcher.cores=8")
+
+
+def test_cold_and_warm_starts_give_equal_bits(warm, tmp_path):
+    cold = twinrun(tmp_path, "-m", LAYOUTS, *QUICK, *LOSSES_ONLY, "launcher.start=cold")
+    assert "started (cold)" in cold.text and "started (warm)" in warm.text
+    assert all_losses(cold) == all_losses(warm)
+
+
+def test_neither_the_probe_nor_the_packing_changes_a_bit(warm, tmp_path):
+    assert all_losses(twinrun(tmp_path, "-m", LAYOUTS, *QUICK, "launcher.cores=1")) == all_losses(warm)
+
+
+def test_a_pass_without_the_probe_says_that_it_is_weak(warm):
+    pair = warm.result["pairs"][0]
+    assert "losses alone are weak evidence" in pair["reason"]
+    assert {found["name"]: found["verdict"] for found in pair["checks"]}["gradients"] == "not_checked"
+
+
+def test_runs_inherit_nothing_from_an_earlier_launch_or_from_each_other(tmp_path):
+    stale = {"ACCELERATE_MIXED_PRECISION": "bf16", "ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1", "RANK": "3"}
+    stale |= {"WORLD_SIZE": "4", "MASTER_PORT": "1", "MISBEHAVE_NOTES": str(tmp_path)}
+    launch = twinrun(
+        tmp_path / "out",
+        setting("recipe.path", SCRIPTS / "misbehave.py"),
+        "baseline.recipe.args=[leaves_state]",
+        "candidate.recipe.args=[shows_environment]",
+        "candidate.env.MINE='a b$c'",
+        *QUICK,
+        env=stale,
+    )
+    assert launch.code == 0, launch.text
+    seen = json.loads((tmp_path / "environment.json").read_text())
+    assert (seen["MINE"], seen["ACCELERATE_MIXED_PRECISION"], seen["OMP_NUM_THREADS"]) == ("a b$c", "no", "1")
+    assert not seen.keys() & {"ACCELERATE_USE_FSDP", "FSDP_VERSION", "RANK", "WORLD_SIZE", "MASTER_PORT"}
+
+
+def test_concurrent_runs_get_their_own_gpus_and_ports(monkeypatch):
+    monkeypatch.setattr(Interpreter, "has_cuda", True)
+    machine = Machine(cores=64, memory=2**40, gpus=tuple(Gpu(name, "a") for name in "3579"))
+    spec, resources = plan_for("+experiment=cp_equivalence", machine=machine).pairs[0].candidate.spec, Resources(machine)
+    monkeypatch.setattr(resources, "_memory", 2**40)
+    first, second = resources.take(spec), resources.take(spec)
+    assert (first.gpus, second.gpus, resources.take(spec)) == (("3", "5"), ("7", "9"), None)
+    assert first.port != second.port
+    resources.give_back(first)
+    assert resources.take(spec).gpus == ("3", "5")
+
+
+def test_runs_wait_for_memory():
+    spec = plan_for("+experiment=cp_equivalence").runs[0].spec
+    resources = Resources(Machine(cores=64, memory=int(2.5 * host_memory(spec)), gpus=()))
+    assert [resources.take(spec) is not None for _ in range(3)] == [True, True, False]
+
+
+def test_the_exit_of_a_single_cold_rank_is_read_from_accelerates_log():
+    assert exits_in_log("CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>.") == {0: -9}
+    assert exits_in_log("CalledProcessError: Command '['python']' returned non-zero exit status 7.") == {0: 7}
