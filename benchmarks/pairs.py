@@ -15,6 +15,7 @@ def launch_pairs(name: str, pairs: Mapping[str, Sequence[str]], shared: Sequence
     catalog = Catalog()
     requests = [build_request(parse_overrides([*own, *shared], multirun=False), catalog) for own in pairs.values()]
     points = tuple(
-        dataclasses.replace(request.points[0], axes={"case": case}) for case, request in zip(pairs, requests, strict=True)
+        dataclasses.replace(request.points[0], axes={"case": case})
+        for case, request in zip(pairs, requests, strict=True)
     )
     return launch(dataclasses.replace(requests[0], name=name, points=points), make_console())

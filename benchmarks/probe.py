@@ -23,12 +23,17 @@ def main() -> None:
         if isinstance(pair.point, Pair)
     )
     print("\n| | probe off | probe on | cost |\n|---|---|---|---|")
-    for title, fact, unit, scale in (("step", "step_seconds", "s", 1), ("peak memory", "peak_memory_bytes", "GiB", 2**30)):
+    for title, fact, unit, scale in (
+        ("step", "step_seconds", "s", 1),
+        ("peak memory", "peak_memory_bytes", "GiB", 2**30),
+    ):
         without, with_it = (statistics.fmean(run.observed[0][fact] for run in runs) / scale for runs in (off, on))
         print(f"| {title} | {without:.2f} {unit} | {with_it:.2f} {unit} | {with_it / without - 1:+.1%} |")
     size = sum(path.stat().st_size for path in (on[0].folder / "probe").iterdir())
     print(f"| record | | {size / STEPS / 1e6:.2f} MB a step | |")
-    print(f"\nLosses with and without the probe are {'bitwise equal' if off[0].losses == on[0].losses else 'DIFFERENT'}.")
+    print(
+        f"\nLosses with and without the probe are {'bitwise equal' if off[0].losses == on[0].losses else 'DIFFERENT'}."
+    )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ LOSSES_ONLY = ["checks.probe=false", "checks.require=[loss]"]
 
 def timed(command: list[str], env: dict[str, str] | None = None) -> tuple[float, resource.struct_rusage]:
     began = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        command, env=os.environ | (env or {}), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -45,8 +47,22 @@ def by_hand(work: Path, arguments: list[str]) -> float:
     )
     seconds = 0.0
     for run in sorted((twinrun(work, "none", "plan", *arguments, *LOSSES_ONLY)[2] / "runs").iterdir()):
-        command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(run / "accelerate_config.yaml")]
-        command += [str(script), "--settings", str(run / "spec.json"), "--output-dir", str(run), "--loss-file", str(run / "l")]
+        command = [
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            "--config_file",
+            str(run / "accelerate_config.yaml"),
+        ]
+        command += [
+            str(script),
+            "--settings",
+            str(run / "spec.json"),
+            "--output-dir",
+            str(run),
+            "--loss-file",
+            str(run / "l"),
+        ]
         seconds += timed(command, {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""})[0]
         assert len(json.loads((run / "l").read_text())) == 10
     return seconds
@@ -56,11 +72,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         twinrun(work, "warm-up", *PAIR)  # so that no side pays for the first read of the libraries
-        print("| work | by hand | twinrun, losses only | twinrun, all checks | the same again, cached |\n|---|---|---|---|---|")
+        print("| work | by hand | losses only | all checks | again, cached |\n|---|---|---|---|---|")
         for title, arguments in (("one pair", PAIR), ("baseline and five layouts", GRID)):
             hand = by_hand(work, arguments)
             ours = [twinrun(work, title, *arguments, *extra)[0] for extra in (LOSSES_ONLY, [], [])]
-            print(f"| {title} | {hand:.1f} s | " + " | ".join(f"{seconds:.1f} s ({hand / seconds:.1f}x)" for seconds in ours) + " |")
+            print(
+                f"| {title} | {hand:.1f} s | "
+                + " | ".join(f"{seconds:.1f} s ({hand / seconds:.1f}x)" for seconds in ours)
+                + " |"
+            )
         print("\n| pairs planned | time | peak memory |\n|---|---|---|")
         for pairs in (1000, 10_000):
             seconds, usage, _ = twinrun(work, "none", "plan", "-m", f"candidate.train.seed=range(1,{pairs + 1})")

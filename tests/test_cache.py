@@ -140,7 +140,10 @@ def test_a_run_whose_code_was_edited_meanwhile_is_not_kept(tmp_path):
     )
     launch = twinrun(tmp_path / "out", *QUICK, setting("candidate.recipe.path", script), "checks.level=approximate")
     assert launch.code == 0, launch.text
-    assert [open_run(launch.folder / launch.pair[side]["dir"]).cacheable for side in ("baseline", "candidate")] == [True, False]
+    assert [open_run(launch.folder / launch.pair[side]["dir"]).cacheable for side in ("baseline", "candidate")] == [
+        True,
+        False,
+    ]
 
 
 def sealed(folder, key):

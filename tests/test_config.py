@@ -46,7 +46,9 @@ def test_the_command_line_wins_over_an_experiments_preset():
 
 
 def test_interpolation_sees_overrides_and_deletion_restores_the_default():
-    found = point("+experiment=cp_equivalence", "train.steps=4", "train.warmup=${train.steps}", "~candidate.parallelism")
+    found = point(
+        "+experiment=cp_equivalence", "train.steps=4", "train.warmup=${train.steps}", "~candidate.parallelism"
+    )
     assert (found.baseline.train.warmup, found.candidate.parallelism.cp) == (4, 1)
 
 
@@ -147,6 +149,11 @@ def test_an_experiment_with_a_built_in_name_does_not_lose_in_silence(experiment)
         request_for("+experiment=cp_equivalence", config_dir=experiment(MINE, "cp_equivalence.yaml"))
 
 
-@given(st.text(st.sampled_from("ab1 '\"\\,=[]:.%é-/"), max_size=8) | st.integers() | st.booleans() | st.lists(st.integers()))
+@given(
+    st.text(st.sampled_from("ab1 '\"\\,=[]:.%é-/"), max_size=8)
+    | st.integers()
+    | st.booleans()
+    | st.lists(st.integers())
+)
 def test_a_formatted_value_reads_back(value):
     assert parse_overrides([f"key={format_value(value)}"], multirun=False)[0].values == (value,)

@@ -76,7 +76,9 @@ def test_cold_starts_name_the_first_failing_rank_too(tmp_path):
 
 
 def test_a_run_that_keeps_busy_meets_the_timeout(tmp_path):
-    launch = twinrun(tmp_path, *MISBEHAVE, ways("chatters"), "launcher.timeout=20", "launcher.hang_timeout=5", "checks.level=exact")
+    launch = twinrun(
+        tmp_path, *MISBEHAVE, ways("chatters"), "launcher.timeout=20", "launcher.hang_timeout=5", "checks.level=exact"
+    )
     assert (launch.code, launch.pair["candidate"]["fault"]["kind"]) == (3, "timeout")
 
 
@@ -121,7 +123,12 @@ def test_a_baseline_that_does_not_repeat_itself_is_an_error(tmp_path):
 
 @pytest.mark.parametrize(
     ("stop", "start", "code"),
-    [(signal.SIGINT, "warm", 130), (signal.SIGTERM, "warm", 130), (signal.SIGKILL, "warm", -9), (signal.SIGKILL, "cold", -9)],
+    [
+        (signal.SIGINT, "warm", 130),
+        (signal.SIGTERM, "warm", 130),
+        (signal.SIGKILL, "warm", -9),
+        (signal.SIGKILL, "cold", -9),
+    ],
 )
 def test_a_stopped_launch_leaves_no_rank_and_runs_only_what_is_missing(tmp_path, stop, start, code):
     arguments = *MISBEHAVE, TWO_RANKS, ways("waits"), "checks.level=approximate", "launcher.cores=4", "cache=false"
@@ -148,7 +155,15 @@ def test_a_stopped_launch_leaves_no_rank_and_runs_only_what_is_missing(tmp_path,
 
 @pytest.mark.parametrize("size", ["24k", "400k"])
 def test_a_full_disk_is_a_clear_error(tmp_path, size):
-    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'mount -t tmpfs -o size={size} small "$0" && "$@"', tmp_path]
+    mounted = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size={size} small "$0" && "$@"',
+        tmp_path,
+    ]
     if subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("cannot mount a small file system here")
     arguments = command(tmp_path / "out", "+experiment=cp_equivalence", "cache=false", "device=cpu")

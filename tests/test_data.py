@@ -19,7 +19,9 @@ TEXT = "The first line, café.\nAnd a second.\n"
 
 def read(path, content, rows=100):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [json.loads(line) for line in read_documents(str(path), rows=rows, seq_len=8, packing=False).lines.splitlines()]
+    return [
+        json.loads(line) for line in read_documents(str(path), rows=rows, seq_len=8, packing=False).lines.splitlines()
+    ]
 
 
 def rows_for(folder, *overrides):

@@ -57,7 +57,9 @@ def test_a_run_folder_is_complete_and_its_command_repeats_it(shipped, tmp_path):
     assert [row["loss"] for row in repeated] == shipped.losses(candidate)
 
 
-@pytest.mark.parametrize(("override", "cause"), [("data.padding=left", "padding"), ("data.packing=true", "attend to each other")])
+@pytest.mark.parametrize(
+    ("override", "cause"), [("data.padding=left", "padding"), ("data.packing=true", "attend to each other")]
+)
 def test_cp_drops_the_mask(tmp_path, override, cause):
     launch = twinrun(tmp_path, "+experiment=cp_equivalence", override, "train.steps=2", "device=cpu")
     assert launch.code == 1
@@ -78,7 +80,14 @@ def test_a_sweep_is_one_result_that_says_what_the_failures_share(tmp_path):
     axes = "candidate.train.lr=1e-4,2e-4", "candidate.train.grad_accum=1,2,3"
     launch = twinrun(tmp_path, "-m", *axes, "train.steps=2", "device=cpu")
     assert launch.code == 1
-    assert [pair["verdict"] for pair in launch.result["pairs"]] == ["skipped", "pass", "skipped", "fail", "fail", "skipped"]
+    assert [pair["verdict"] for pair in launch.result["pairs"]] == [
+        "skipped",
+        "pass",
+        "skipped",
+        "fail",
+        "fail",
+        "skipped",
+    ]
     assert launch.result["common_to_failures"] == {"candidate.train.lr": [2e-4]}
     assert "The failures have in common: candidate.train.lr=0.0002" in launch.text
     assert "the learning rate is 0.0002 against the baseline's 0.0001" in launch.text

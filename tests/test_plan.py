@@ -131,7 +131,9 @@ def test_plan_writes_configs_starts_nothing_and_keeps_secrets(tmp_path, capsys):
     configs = [yaml.safe_load(path.read_text()) for path in tmp_path.glob("runs/*/accelerate_config.yaml")]
     assert sorted(config["num_processes"] for config in configs) == [1, 2]
     assert not list(tmp_path.rglob("*.log")) and not (tmp_path / "result.json").exists()
-    assert "hunter2" not in shown + "".join(f"{path}{path.read_text()}" for path in tmp_path.rglob("*") if path.is_file())
+    assert "hunter2" not in shown + "".join(
+        f"{path}{path.read_text()}" for path in tmp_path.rglob("*") if path.is_file()
+    )
 
 
 @pytest.mark.parametrize("command", [[], ["plan"]])
@@ -156,7 +158,9 @@ def test_other_results_are_never_overwritten(tmp_path, capsys, command):
     ],
 )
 def test_quick_commands_import_no_torch(tmp_path, arguments, code, shown):
-    done = subprocess.run([sys.executable, "-X", "importtime", LAUNCH[1], *arguments], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", LAUNCH[1], *arguments], cwd=tmp_path, capture_output=True, text=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == code
     assert shown in done.stdout + done.stderr and "Traceback" not in done.stderr

@@ -50,7 +50,9 @@ def test_a_sketch_has_its_tensors_length_within_one_decibel(tensor):
 
 def test_one_changed_element_in_a_million_shows_at_its_true_size():
     tensor = noise(1000, 1000)
-    assert (summary(tensor + only((1000, 1000), (5, 7)).sign() * 0.1).sketch - summary(tensor).sketch).norm() == pytest.approx(0.1, rel=0.01)
+    assert (
+        summary(tensor + only((1000, 1000), (5, 7)).sign() * 0.1).sketch - summary(tensor).sketch
+    ).norm() == pytest.approx(0.1, rel=0.01)
 
 
 def test_the_hash_sees_one_bit_a_swap_and_a_sign_but_not_negative_zero():
@@ -66,10 +68,14 @@ def test_the_sketch_is_the_one_that_stored_records_use():
     assert (int(found.bits), found.sketch[:3].tolist()) == (7412024777946169344, [114.0, 157.0, 4.0])
 
 
-PLACEMENTS = st.sampled_from([Shard(0), Shard(1), Shard(-1), _StridedShard(0, split_factor=2), _StridedShard(1, split_factor=2)])
+PLACEMENTS = st.sampled_from(
+    [Shard(0), Shard(1), Shard(-1), _StridedShard(0, split_factor=2), _StridedShard(1, split_factor=2)]
+)
 
 
-@given(st.lists(st.integers(1, 70), min_size=2, max_size=3), st.lists(st.tuples(PLACEMENTS, st.integers(1, 3)), max_size=2))
+@given(
+    st.lists(st.integers(1, 70), min_size=2, max_size=3), st.lists(st.tuples(PLACEMENTS, st.integers(1, 3)), max_size=2)
+)
 def test_shards_add_up_to_the_whole(shape, mesh):
     whole, total = noise(*shape), Summary.empty(torch.device("cpu"))
     for coordinate in itertools.product(*(range(size) for _, size in mesh)):

@@ -63,7 +63,10 @@ def test_runs_inherit_nothing_from_an_earlier_launch_or_from_each_other(tmp_path
 def test_concurrent_runs_get_their_own_gpus_and_ports(monkeypatch):
     monkeypatch.setattr(Interpreter, "has_cuda", True)
     machine = Machine(cores=64, memory=2**40, gpus=tuple(Gpu(name, "a") for name in "3579"))
-    spec, resources = plan_for("+experiment=cp_equivalence", machine=machine).pairs[0].candidate.spec, Resources(machine)
+    spec, resources = (
+        plan_for("+experiment=cp_equivalence", machine=machine).pairs[0].candidate.spec,
+        Resources(machine),
+    )
     monkeypatch.setattr(resources, "_memory", 2**40)
     first, second = resources.take(spec), resources.take(spec)
     assert (first.gpus, second.gpus, resources.take(spec)) == (("3", "5"), ("7", "9"), None)

@@ -17,7 +17,11 @@ def _cases(seeds: list[int], smollm: bool) -> dict[str, Sequence[str]]:
     cases: dict[str, Sequence[str]] = {}
     for precision in PRECISIONS:
         for fault in FAULTS:
-            cases[f"{precision} fault {fault.name}"] = [*fault.overrides, f"train.precision={precision}", f"train.seed={seeds[0]}"]
+            cases[f"{precision} fault {fault.name}"] = [
+                *fault.overrides,
+                f"train.precision={precision}",
+                f"train.seed={seeds[0]}",
+            ]
         for seed in seeds:
             shared = f"train.precision={precision}", f"train.seed={seed}", *TRAINING[seed % len(TRAINING)]
             for model, built in ARCHITECTURES.items():
@@ -27,7 +31,8 @@ def _cases(seeds: list[int], smollm: bool) -> dict[str, Sequence[str]]:
 
 
 def _print_table(pairs: dict[str, Scored]) -> None:
-    print("\n| precision | rule | faults caught | placed at the right step and quantity | false alarms |\n|---|---|---|---|---|")
+    print("\n| precision | rule | faults caught | placed at the right step and quantity | false alarms |")
+    print("|---|---|---|---|---|")
     for precision in PRECISIONS:
         correct = [pair for name, pair in pairs.items() if name.startswith(f"{precision} correct")]
         for name, rule in RULES.items():
@@ -55,12 +60,18 @@ def _problems(pairs: dict[str, Scored]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1000, 1001, 1002], help="the limits were set on seeds below 100")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[1000, 1001, 1002], help="the limits were set on seeds below 100"
+    )
     parser.add_argument("--smollm", action="store_true", help="add four correct pairs on SmolLM-135M")
     parser.add_argument("overrides", nargs="*", help="for every pair, such as device=cuda")
     options = parser.parse_intermixed_args()
     result = launch_pairs("faults", _cases(options.seeds, options.smollm), options.overrides)
-    problems = [f"no verdict: {pair.point.name}: {pair.judgement.reason}" for pair in result.pairs if pair.judgement.verdict == "error"]
+    problems = [
+        f"no verdict: {pair.point.name}: {pair.judgement.reason}"
+        for pair in result.pairs
+        if pair.judgement.verdict == "error"
+    ]
     if not problems:
         pairs = scored_pairs(result)
         _print_table(pairs)

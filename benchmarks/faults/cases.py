@@ -47,6 +47,7 @@ FAULTS = (
     Fault("loss_scaled_by_cp", CP, "gradient"),
     Fault("loss_divided_by_tp", TP, "gradient"),
     Fault("loss_divided_by_accumulation_twice", (*DDP, *ACCUMULATED), "gradient"),
+    Fault("loss_slightly_scaled", DDP, "gradient"),
     Fault("gradients_summed_not_averaged", DDP, "gradient"),
     Fault("replicated_gradient_not_reduced", DDP, "gradient"),
     Fault("head_norm_gradient_not_reduced", (*TP, "model=tiny_qwen3"), "gradient"),

@@ -102,7 +102,9 @@ def keep_own_buffers(when: Callable[[Any], bool]) -> None:
         def next_buffer(self) -> torch.Tensor:
             return self.buffer
 
-    around(ring, "_create_rotater", lambda create, *args, method=None: Stuck() if when(method) else create(*args, method))
+    around(
+        ring, "_create_rotater", lambda create, *args, method=None: Stuck() if when(method) else create(*args, method)
+    )
 
 
 @fault
@@ -199,6 +201,11 @@ def loss_divided_by_accumulation_twice(trainer: Trainer) -> None:
 
 
 @fault
+def loss_slightly_scaled(trainer: Trainer) -> None:
+    scale_backward(1.025)
+
+
+@fault
 def gradients_summed_not_averaged(trainer: Trainer) -> None:
     reduce_with(trainer, lambda gradients: gradients)
 
@@ -266,7 +273,9 @@ def clipping_on_the_local_shard(trainer: Trainer) -> None:
 
 @fault
 def clipping_by_value(trainer: Trainer) -> None:
-    trainer._clip_grad_norm = lambda model: torch.nn.utils.clip_grad_value_(model.parameters(), trainer.args.max_grad_norm)
+    trainer._clip_grad_norm = lambda model: torch.nn.utils.clip_grad_value_(
+        model.parameters(), trainer.args.max_grad_norm
+    )
 
 
 @fault

@@ -46,7 +46,9 @@ def by_twinrun(pair: Scored) -> Alarm:
 
 
 def by_loss(pair: Scored) -> Alarm:
-    check = check_series("loss", pair.baseline.losses, pair.candidate.losses, rtol=USUAL_TOLERANCE, atol=USUAL_TOLERANCE)
+    check = check_series(
+        "loss", pair.baseline.losses, pair.candidate.losses, rtol=USUAL_TOLERANCE, atol=USUAL_TOLERANCE
+    )
     return (check.divergence.step, "loss") if check.divergence else None
 
 

@@ -60,12 +60,16 @@ def _noise(distance: Distance, measured: torch.Tensor) -> torch.Tensor:
     return torch.maximum(measured, pooled * distance.norm)
 
 
-def _scale_noise(distances: list[Distance], weights: torch.Tensor, samples: list[Sample], tie: int | None) -> torch.Tensor:
+def _scale_noise(
+    distances: list[Distance], weights: torch.Tensor, samples: list[Sample], tie: int | None
+) -> torch.Tensor:
     found = [(fitted_scale(distance, weights) - 1).abs() for distance in distances]
     return _largest(found, samples, tie).cummax(0).values
 
 
-def rounding_limits(comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None) -> Limits:
+def rounding_limits(
+    comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None
+) -> Limits:
     """`unit` is one unit of rounding in the precision that the runs compute in."""
     vectors = torch.tensor([len(found["shape"]) < 2 for found in comparison.ours["parameters"].values()])
     error, scale, scale_weights = {"weights": resolution(comparison["weights"])}, {}, {}

@@ -51,14 +51,15 @@ def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: tor
 
 
 def batch_findings(batch: BatchDifference, candidate: Spec) -> Iterator[str]:
-    where = f" in {' and '.join(batch.inputs)}" if batch.inputs else ""
+    where = f" in {', '.join(batch.inputs)}" if batch.inputs else ""
     yield f"the batches differ from step {batch.step}{where}"
     layout = candidate["side"]["parallelism"]
     ranks = layout["dp_replicate"] * layout["dp_shard"]
-    if ranks > 1 and batch.rows[1] * ranks == batch.rows[0]:
-        yield f"the candidate has {batch.rows[1]} distinct rows of {batch.rows[0]}: its {ranks} ranks read the same data"
+    ours, theirs = batch.rows
+    if ranks > 1 and theirs * ranks == ours:
+        yield f"the candidate has {theirs} distinct rows of {ours}: its {ranks} ranks read the same data"
     else:
-        yield f"of the baseline's {batch.rows[0]} distinct rows, {batch.shared_rows} are among the candidate's {batch.rows[1]}"
+        yield f"of the baseline's {ours} distinct rows, {batch.shared_rows} are among the candidate's {theirs}"
 
 
 def forward_order(comparison: Comparison) -> list[int]:

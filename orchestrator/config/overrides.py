@@ -8,7 +8,6 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as HydraOverride
-from hydra.core.override_parser.types import RangeSweep
 from hydra.errors import HydraException
 
 from orchestrator.errors import UsageError
@@ -30,8 +29,8 @@ def _values(override: HydraOverride) -> tuple[Any, ...]:
         return (override.value(),)
     if not (override.is_choice_sweep() or override.is_range_sweep()):
         raise UsageError(f"{override.input_line}: a sweep is a list (a,b,c) or a range(start,stop).")
-    sweep = override.value()
-    if isinstance(sweep, RangeSweep) and not (sweep.step and 0 < (sweep.stop - sweep.start) / sweep.step <= _MAX_RANGE):
+    sweep: Any = override.value()
+    if override.is_range_sweep() and not (sweep.step and 0 < (sweep.stop - sweep.start) / sweep.step <= _MAX_RANGE):
         raise UsageError(f"{override.input_line}: a range must hold between 1 and {_MAX_RANGE:,} values.")
     return tuple(override.sweep_iterator(transformer=HydraOverride._convert_value))
 

@@ -15,9 +15,7 @@ from orchestrator.errors import UsageError, suggest
 T = TypeVar("T", bound=Side)
 
 
-@functools.cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (Config, Side)}
 
 
 @functools.cache
@@ -53,7 +51,7 @@ def check_key(key: str) -> None:
 
 def _build(kind: type[T], tree: Tree, prefix: str) -> T:
     try:
-        return _adapter(kind).validate_python(tree)
+        return _ADAPTERS[kind].validate_python(tree)
     except ValidationError as failure:
         error = failure.errors()[0]
     key = prefix + ".".join(str(part) for part in error["loc"] if isinstance(part, str) and "[" not in part)

@@ -78,6 +78,8 @@ class _Planner:
         if point.config.device != "auto":
             return point.config.device, f"device: {point.config.device}, as asked"
         device: Device = "cuda" if usable >= needed else "cpu"
+        if not gpus:
+            return device, "device: cpu, since this machine has no GPU"
         return device, f"device: {device} for both sides (GPUs: the larger side needs {needed}, {found})"
 
     def _spec(self, point: Point, inputs: Inputs, device: Device, *, dropout: bool) -> RunSpec:

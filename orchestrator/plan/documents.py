@@ -62,7 +62,7 @@ def _is_json(line: str) -> bool:
 
 
 def _documents(path: Path) -> Iterator[dict[str, Any]]:
-    as_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or None
+    as_json: bool | None = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or None
     for number, line in enumerate(read_lines(path), start=1):
         if not (line := line.strip().lstrip("\ufeff")):
             continue

@@ -1,5 +1,6 @@
 """A model's config and files, read without transformers."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -50,8 +51,10 @@ def _download(repository: str, *, weights: bool) -> Path:
         with disable_progress_bars():
             folder = fetch("*.json", "*.txt", "*.model")
         for pattern in _WEIGHT_FILES if weights else ():
-            if any(fetch(pattern).glob(pattern)):
-                break
+            # A bar is worth showing only for a real download.
+            with disable_progress_bars() if any(folder.glob(pattern)) else contextlib.nullcontext():
+                if any(fetch(pattern).glob(pattern)):
+                    break
     except Exception as error:  # the hub client raises a different type for each of many causes
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise UsageError(

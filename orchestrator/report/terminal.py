@@ -54,7 +54,8 @@ def _short_reason(pair: PairResult) -> str:
     sensitivity = pair.judgement.sensitivity
     if pair.judgement.verdict != "pass" or not sensitivity or not sensitivity.worst_tensor:
         return pair.judgement.reason
-    return f"a gradient error above {percent(sensitivity.worst_tensor)} would have been caught{' (weak)' * sensitivity.weak}"
+    weak = " (weak)" if sensitivity.weak else ""
+    return f"a gradient error above {percent(sensitivity.worst_tensor)} at step 1 would have been caught{weak}"
 
 
 def _show_sweep(console: Console, result: Result) -> None:
@@ -81,10 +82,8 @@ def show_result(console: Console, result: Result) -> None:
     else:
         _show_sweep(console, result)
     counts = Counter(pair.judgement.verdict for pair in result.pairs)
-    tally = ", ".join(
-        f"{counts[verdict]} {verdict}" for verdict in ("pass", "fail", "error", "skipped") if counts[verdict]
-    )  # type: ignore[index]
-    reused = sum(outcome.cached for outcome in result.outcomes.values())
-    summary = f" ({tally}) in {result.seconds:.1f} s, {reused} of {len(result.outcomes)} runs reused: {result.folder / 'result.json'}"
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+    reused = f"{sum(outcome.cached for outcome in result.outcomes.values())} of {len(result.outcomes)} runs reused"
+    summary = f" ({tally}) in {result.seconds:.1f} s, {reused}: {result.folder / 'result.json'}"
     console.print()
     console.print(badge(result.verdict) + Text(summary, style="not bold default"), soft_wrap=True)

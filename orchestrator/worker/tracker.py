@@ -129,7 +129,7 @@ class Tracker:
 
     def _on_backward(self, loss: torch.Tensor) -> None:
         if loss.numel() == 1 and not module_calls.in_backward():
-            self._loss_shares.append(loss.detach().to_local() if isinstance(loss, DTensor) else loss.detach())
+            self._loss_shares.append((loss.to_local() if isinstance(loss, DTensor) else loss).detach())
 
     def _on_clip(self) -> None:
         if self._recorder and not self._clipped:

@@ -29,4 +29,4 @@ def watch(on_call: Callable[[Call, torch.nn.Module, tuple[Any, ...], dict[str, A
             return original(self, *args, **kwargs)
         return on_call(original, self, args, kwargs)
 
-    torch.nn.Module.__call__ = call
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
