@@ -115,7 +115,7 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
         if divergence.step == first.step and divergence.quantity in related
         for finding in check.findings
     ]
-    if first.quantity != "loss" or any(check.name == "outputs" and check.verdict == "pass" for check in checks):
+    if first.quantity != "loss" or any(check.name == "outputs" and check.verdict != "not_checked" for check in checks):
         findings += patterns.context_findings(first.quantity, case.baseline.spec, case.candidate.spec)
     where = _WORDS.get(first.quantity, f"the {first.quantity}")
     reason = f"The runs first differ at step {first.step}, in {where}: {findings[0]}."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from orchestrator.checks.distance import BatchDifference, Comparison, Distance
-from orchestrator.checks.limits import fitted_scale
+from orchestrator.checks.limits import RESOLUTION, fitted_scale
 
 Spec = dict[str, Any]
 
@@ -47,7 +47,7 @@ def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: tor
     factor = float(fitted_scale(distance, weights)[step])
     squared = distance.other_norm[step] ** 2 - 2 * factor * distance.dot[step] + (factor * distance.norm[step]) ** 2
     explained = squared.clamp(min=0).sqrt() <= limit[step] * max(1.0, abs(factor))
-    return factor if explained[among].all() and factor != 1 else None
+    return factor if explained[among].all() and abs(factor - 1) > 2 * RESOLUTION else None
 
 
 def batch_findings(batch: BatchDifference, candidate: Spec) -> Iterator[str]:

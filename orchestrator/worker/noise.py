@@ -1,7 +1,7 @@
 """What makes a noise run differ from the baseline: no more than another order of summation could.
 
 `rounding` moves the output of every leaf module, and the gradient that comes back to it, by about one
-unit of rounding. `ties` also decides each router's closest call the other way.
+unit of rounding, and sums the gradient norm exactly. `ties` also decides each router's closest calls the other way.
 """
 
 import zlib
@@ -9,6 +9,11 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+
+from orchestrator.worker.patches import total_norm
+
+# More than one, because the closest call may be that of a padding token, which changes nothing.
+_FLIPS = 4
 
 
 def _jitter(tensor: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
@@ -49,6 +54,8 @@ class Perturbation:
 
     def __init__(self, kind: str, seed: int) -> None:
         self._kind, self._seed, self._micro_batch = kind, seed, 0
+        if kind != "repeat":
+            total_norm.install()
 
     def next_micro_batch(self) -> None:
         self._micro_batch += 1
@@ -75,7 +82,3 @@ class Perturbation:
             chosen[closest, slot[closest]] = expert[closest]
         indices = chosen.view_as(result.indices)
         return type(result)((scores.gather(-1, indices), indices))
-
-
-# More than one, because the closest call may be that of a padding token, which changes nothing.
-_FLIPS = 4
