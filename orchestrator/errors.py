@@ -10,7 +10,7 @@ class UsageError(Exception):
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest of the known names, or lists them when none is near."""
-    known = sorted(known)
-    if nearest := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.6):
-        return f"Did you mean {prefix}{nearest[0]}?"
-    return f"Choose from: {', '.join(known)}."
+    spelt = {other.lower(): other for other in sorted(known)}
+    if nearest := difflib.get_close_matches(name.lower(), spelt, n=1, cutoff=0.6):
+        return f"Did you mean {prefix}{spelt[nearest[0]]}?"
+    return f"Choose from: {', '.join(spelt.values())}."

@@ -83,7 +83,7 @@ def _packed(documents: Iterator[Document], seq_len: int) -> Iterator[Row]:
 
 
 def build_rows(settings: dict[str, Any], folder: Path) -> list[Row]:
-    """One row for each sample of each step. A file that is too short is repeated."""
+    """One epoch: `data.rows` rows, or else one for each sample of each step. A short file is repeated."""
     data, train = settings["side"]["data"], settings["side"]["train"]
     tokenizer, seq_len = Tokenizer(settings["model"]["tokenizer"]), train["seq_len"]
     documents: Iterator[Document] = _builtin(tokenizer, seq_len, train["seed"])
@@ -93,9 +93,16 @@ def build_rows(settings: dict[str, Any], folder: Path) -> list[Row]:
         rows = _packed(documents, seq_len)
     else:
         rows = (_padded(document, seq_len, tokenizer.pad, data["padding"]) for document in documents)
-    chosen = list(itertools.islice(rows, train["steps"] * train["global_batch"]))
+    chosen = list(itertools.islice(rows, data["rows"] or train["steps"] * train["global_batch"]))
     for start in range(0, len(chosen), train["global_batch"]):
         if all((row["labels"] == IGNORED).all() for row in chosen[start : start + train["global_batch"]]):
             step = start // train["global_batch"] + 1
             raise ValueError(f"Step {step} has no token to learn: its prompts fill the rows. Raise train.seq_len.")
     return chosen
+
+
+def epoch_order(settings: dict[str, Any], rows: int, epoch: int) -> list[int]:
+    """With `data.rows` there are several epochs, and each is shuffled as the Trainer would shuffle it."""
+    if not settings["side"]["data"]["rows"]:
+        return list(range(rows))
+    return torch.randperm(rows, generator=torch.Generator().manual_seed(settings["side"]["train"]["seed"] + epoch)).tolist()

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import mlp  # noqa: F401 (registers itself with transformers)
 import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 from transformers.initialization import no_init_weights
@@ -20,7 +22,7 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
     return {"dtype": DTYPES[model["dtype"]], "attn_implementation": model["attention"]}
 
 
-def load_model(settings: dict[str, Any], distributed: DistributedConfig | None = None) -> Any:
+def load_model(settings: dict[str, Any], distributed: DistributedConfig | None = None, **options: Any) -> Any:
     """With `distributed`, each rank reads only its own share of a checkpoint."""
     config, folder, weights = _config(settings), settings["model"]["folder"], None
     if folder is None:
@@ -35,7 +37,7 @@ def load_model(settings: dict[str, Any], distributed: DistributedConfig | None =
         state_dict=weights,
         distributed_config=distributed,
         output_loading_info=True,
-        **_options(settings),
+        **_options(settings) | options,
     )
     if report["missing_keys"]:
         raise ValueError(f"The checkpoint has no weights for {min(report['missing_keys'])}. Check model.overrides.")
@@ -50,12 +52,20 @@ def empty_model(settings: dict[str, Any]) -> Any:
     return model
 
 
+def mapped_weights(settings: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The checkpoint's tensors in their stored type, which leaves them on disk until a part is read."""
+    return load_model(settings, dtype="auto").state_dict()
+
+
 @torch.no_grad()
-def fill_shards(model: Any, settings: dict[str, Any], *, replicas: int, shards: int) -> None:
-    source = load_model(settings, DistributedConfig(dp_replicate_size=replicas, fsdp_size=shards)).state_dict()
+def fill_shards(model: Any, source: dict[str, Any]) -> None:
+    """From whole tensors, or from ones that are already sharded in the same way."""
     for name, tensor in model.state_dict().items():
-        _local(tensor).copy_(_local(source[name]))
+        weights = source[name]
+        if isinstance(tensor, DTensor) and not isinstance(weights, DTensor):
+            weights = distribute_tensor(weights, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        local(tensor).copy_(local(weights))
 
 
-def _local(tensor: Any) -> torch.Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -25,9 +25,9 @@ def read(path, content, rows=100):
 
 
 def rows_for(folder, *overrides):
-    spec = plan_for("+experiment=cp_equivalence", *overrides).runs[0].spec
-    write_run(spec, folder)
-    return build_rows(spec.settings, folder)
+    run = plan_for("+experiment=cp_equivalence", *overrides).runs[0]
+    write_run(run, folder)
+    return build_rows(run.spec.settings, folder / run.folder)
 
 
 @pytest.mark.parametrize(

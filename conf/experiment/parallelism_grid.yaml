@@ -1,6 +1,10 @@
 # @package _global_
-description: Every layout of dp_shard, tp and cp up to 2 that the Trainer can do, against one process
+defaults:
+  - override /recipe: loop
+
+description: Every layout of dp_replicate, dp_shard, tp and cp up to 2, against one process
 grid:
+  candidate.parallelism.dp_replicate: [1, 2]
   candidate.parallelism.dp_shard: [1, 2]
   candidate.parallelism.tp: [1, 2]
   candidate.parallelism.cp: [1, 2]

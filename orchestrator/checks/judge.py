@@ -9,6 +9,8 @@ from orchestrator.checks.distance import compare
 from orchestrator.checks.limits import approximate_limits, exact_limits
 from orchestrator.checks.noise import Sample
 from orchestrator.checks.proof import check_feature
+from orchestrator.checks.promises import check_clip_limit, check_memory_saving
+from orchestrator.checks.restarts import check_restarts
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.series import check_series
 from orchestrator.checks.tensors import Evidence
@@ -105,7 +107,9 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
         ((check.divergence, check) for check in checks if check.divergence), key=lambda item: item[0].order
     )
     if not failures:
-        return None
+        # What went wrong may lie outside the steps of training.
+        other = next((check for check in checks if check.verdict == "fail"), None)
+        return Judgement("fail", f"The {other.name} check failed: {other.summary}.", diagnosis=(other.summary,)) if other else None
     first = failures[0][0]
     # A wrong loss is best explained by what it does to the gradients.
     related = {first.quantity, *(("gradient",) if first.quantity == "loss" else ())}
@@ -131,8 +135,8 @@ def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) 
         if check.verdict == "not_checked" and check.name in ("loss", *settings.require):
             return f"The required check '{check.name}' could not be made: {check.summary}."
     for side, run in (("baseline", case.baseline), ("candidate", case.candidate)):
-        if len(run.losses) != run.observed[0]["steps"]:
-            return f"The {side} logged {len(run.losses)} losses for {run.observed[0]['steps']} steps."
+        if len(run.losses) != run.steps:
+            return f"The {side} logged {len(run.losses)} losses for {run.steps} steps."
     if sensitivity is None:
         needed = "gradients" in settings.require or settings.sensitivity
         return "The gradient check could not be made: no gradient of the first step was seen." if needed else None
@@ -157,8 +161,10 @@ def judge(case: Case) -> Judgement:
     ]
     if evidence:
         checks += _probe_checks(evidence, case.settings)
+        checks += filter(None, [check_clip_limit(case.baseline, case.candidate), *check_restarts(case.baseline, case.candidate)])
     else:
         checks += [Check(name, "not_checked", "the probe was off") for name in _PROBED]
+    checks += filter(None, [check_memory_saving(case.baseline, case.candidate, case.settings.memory_saving)])
     notes = (
         [f"{tie[1]} broke a routing tie the other way at step {tie[0]}; the limits allow for that from there on"]
         if tie

@@ -1,5 +1,6 @@
 """Proof that the feature was on: what each rank was seen to do, against what was asked of it."""
 
+import fnmatch
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,34 +8,84 @@ from orchestrator.checks.verdict import Check
 from orchestrator.record.run import Run
 
 
-def _claims(spec: dict[str, Any], seen: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """A setting, the value that was asked for, and the value that was seen."""
-    side = spec["side"]
-    layout, train = side["parallelism"], side["train"]
-    yield "train.steps", train["steps"], seen["steps"]
+Facts = dict[str, Any]
+Claims = Iterator[tuple[str, Any, Any]]  # a setting, the value that was asked for, and the value that was seen
+
+
+def _layout_claims(spec: Facts, seen: Facts) -> Claims:
+    layout, unsharded = spec["side"]["parallelism"], spec["side"]["fsdp"]["sharding"] == "none"
     yield "the world size", spec["world_size"], seen["world_size"]
     yield "device", spec["device"], seen["device"]
     yield "parallelism.cp", [layout["cp"]], seen["cp"] or [1]
     if layout["cp"] > 1:
         yield "parallelism.cp_comm", [layout["cp_comm"]], seen["cp_comm"]
-    yield "parallelism.dp_shard x cp", layout["dp_shard"] * layout["cp"], seen["shard"]
-    yield "parallelism.dp_replicate", layout["dp_replicate"], seen["replicate"]
+    yield "parallelism.dp_shard x cp", 1 if unsharded else layout["dp_shard"] * layout["cp"], seen["shard"]
+    yield "parallelism.dp_replicate", layout["dp_shard" if unsharded else "dp_replicate"], seen["replicate"]
     yield "parallelism.tp", layout["tp"], seen["tp"]
     yield "parallelism.ep", layout["ep"], seen["ep"]
-    if side["fsdp"]["version"]:
-        yield "fsdp.version", side["fsdp"]["version"], seen["fsdp_version"]
+    if (parts := layout["tp_layers"]) is not None:
+        covers = [[fnmatch.fnmatchcase(f".{name}.", f"*.{part}.*") for part in parts] for name in seen["tp_modules"]]
+        yield "tp outside parallelism.tp_layers", False, not all(map(any, covers))
+        for index, part in enumerate(parts):
+            yield f"tp in {part}", True, any(row[index] for row in covers)
+    yield "parallelism.fp8", layout["fp8"], seen["fp8"] is not None
+    if layout["fp8"]:
+        yield "parallelism.fp8_scaling", layout["fp8_scaling"], seen["fp8"]["scaling"]
+        yield "parallelism.fp8_all_gather", layout["fp8_all_gather"], seen["fp8"]["all_gather"]
+
+
+def _fsdp_claims(spec: Facts, seen: Facts) -> Claims:
+    asked, found = spec["side"]["fsdp"], seen["fsdp"]
+    if not asked["version"]:
+        return
+    yield "fsdp.version", asked["version"], seen["fsdp_version"]
+    yield "fsdp.reshard_after_forward", spec["reshard_after_forward"], found["reshard_after_forward"]
+    yield "fsdp.use_orig_params", asked["use_orig_params"] is not False, found["use_orig_params"]
+    yield "fsdp.offload", asked["offload"], found["offload"]
+    yield f"wrapping inner modules (fsdp.wrap={asked['wrap']})", asked["wrap"] != "none", found["units"] > 1
+    for name in asked["wrap_classes"] or ():
+        yield f"wrapping {name}", True, name in found["wrapped"]
+    for kind, dtype in asked["mixed_precision"].items():
+        if dtype:
+            yield f"fsdp.mixed_precision.{kind}", dtype, found["mixed_precision"][kind]
+
+
+def _training_claims(spec: Facts, seen: Facts) -> Claims:
+    model, train = spec["side"]["model"], spec["side"]["train"]
     yield "train.grad_accum", [train["grad_accum"]], seen["grad_accum"]
     yield "the micro-batch", [spec["micro_batch"]], seen["micro_batch"]
+    if seen["shard"] * seen["replicate"] > 1:
+        synced = train["grad_accum"] if train["sync_each_micro_batch"] else 1
+        yield "the number of synced micro-batches", [synced], seen["synced_micro_batches"]
     # A model may keep a few layers, such as its router, in fp32.
     lower = [dtype for dtype in seen["compute_dtypes"] if dtype != "fp32"]
     yield "train.precision", [train["precision"]], lower or seen["compute_dtypes"]
-    yield "model.dtype", side["model"]["dtype"], min(seen["parameter_dtypes"])
-    yield "model.attention", side["model"]["attention"], seen["attention"]
+    yield "model.dtype", model["dtype"], min(seen["parameter_dtypes"])
+    yield "model.attention", model["attention"], seen["attention"]
     yield "train.activation_checkpointing", train["activation_checkpointing"], seen["recomputed_modules"] > 0
-    if train["clip_norm"]:
-        yield "train.clip_norm", True, seen["clipped_steps"] == seen["steps"]
+    if train["checkpoint_classes"]:
+        yield "train.checkpoint_classes", sorted(set(train["checkpoint_classes"])), seen["recomputed_classes"]
+    for kind in ("norm", "value"):
+        if train[f"clip_{kind}"]:
+            yield f"train.clip_{kind}", True, seen["clipped_steps"] == seen["steps"] and kind in seen["clipped_by"]
     if "optim" not in train["args"]:
         yield "train.optimizer", [train["optimizer"]], seen["optimizers"]
+    yield "train.optimizer_in_backward", train["optimizer_in_backward"], seen["optimizer_steps_in_backward"] > 0
+    first_compiled = max(train["compile_from_step"], spec["first_step"])
+    compiles = train["compile"] and first_compiled <= spec["last_step"]
+    yield "train.compile", compiles, seen["compiled_graphs"] > 0
+    if compiles:
+        yield "train.compile_from_step", first_compiled, seen["compiled_from_step"]
+        yield "inductor", train["compile_backend"] == "inductor", seen["inductor"]
+    if train["process_group_timeout"]:
+        yield "train.process_group_timeout", [train["process_group_timeout"]], seen["group_timeouts"]
+
+
+def _claims(spec: Facts, seen: Facts) -> Claims:
+    yield "train.steps", spec["last_step"] - spec["first_step"] + 1, seen["steps"]
+    yield from _layout_claims(spec, seen)
+    yield from _fsdp_claims(spec, seen)
+    yield from _training_claims(spec, seen)
 
 
 def _show(value: Any) -> str:
@@ -43,9 +94,8 @@ def _show(value: Any) -> str:
     return (" and ".join(map(str, value)) if isinstance(value, list) else str(value or "")) or "none"
 
 
-def _problem(run: Run) -> str | None:
-    spec = run.spec
-    for rank, seen in enumerate(run.observed):
+def _problem(spec: Facts, observed: list[Facts]) -> str | None:
+    for rank, seen in enumerate(observed):
         if not seen["steps"]:
             return f"rank {rank} took no optimizer step"
         for setting, asked, found in _claims(spec, seen):
@@ -66,11 +116,21 @@ def describe(seen: dict[str, Any]) -> str:
         parts.append(f"{_show(seen['grad_accum'])} micro-batches a step")
     if seen["recomputed_modules"]:
         parts.append(f"{seen['recomputed_modules']} recomputed modules")
+    if fp8 := seen["fp8"]:
+        kernels = "emulated" if fp8["emulated"] else "real kernels"
+        left = ", ".join(fp8["unconverted"]) or "none"
+        parts.append(f"{fp8['converted']} {fp8['scaling']} fp8 layers ({kernels}; not converted: {left})")
+    if seen["compiled_graphs"]:
+        parts.append(f"{seen['compiled_graphs']} compiled graphs from step {seen['compiled_from_step']}")
+    if seen["optimizer_steps_in_backward"]:
+        parts.append(f"{seen['optimizer_steps_in_backward']} optimizer steps inside backward")
     return ", ".join([*parts, f"{_show(seen['compute_dtypes'])} on {seen['device']}"])
 
 
 def check_feature(baseline: Run, candidate: Run) -> Check:
     for side, run in (("baseline", baseline), ("candidate", candidate)):
-        if problem := _problem(run):
-            return Check("feature", "error", f"the {side} did not do what was asked: {problem}")
-    return Check("feature", "pass", describe(candidate.observed[0]))
+        for leg in (*run.earlier, {"spec": run.spec, "observed": run.observed}):
+            if problem := _problem(**leg):
+                return Check("feature", "error", f"the {side} did not do what was asked: {problem}")
+    legs = [*(leg["observed"][0] for leg in candidate.earlier), candidate.observed[0]]
+    return Check("feature", "pass", "; then ".join(map(describe, legs)))

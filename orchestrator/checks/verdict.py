@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
-Quantity = Literal["weights", "batch", "forward", "loss", "gradient", "clipping", "grad_norm", "update"]
+Quantity = Literal["checkpoint", "weights", "batch", "forward", "loss", "gradient", "clipping", "grad_norm", "update"]
 # Within a step, each of these can only be spoiled by those before it.
 CAUSAL_ORDER: tuple[Quantity, ...] = (
+    "checkpoint",
     "weights",
     "batch",
     "forward",

@@ -19,7 +19,7 @@ from orchestrator.config.overrides import Override, format_value
 from orchestrator.config.schema import LAUNCH_KEYS, SIDES, Config, Point, Request
 from orchestrator.config.trees import Tree
 from orchestrator.config.validate import build_config, build_side, check_key
-from orchestrator.errors import UsageError
+from orchestrator.errors import UsageError, suggest
 
 Axes = dict[str, tuple[Any, ...]]
 
@@ -44,12 +44,25 @@ def _with_presets(tree: Tree, catalog: Catalog) -> Tree:
     return expanded
 
 
+def _case(tree: Tree, name: str) -> Tree:
+    cases = {str(key): overlay for key, overlay in (tree.get("cases") or {}).items()}
+    if name not in cases:
+        raise UsageError(f"Unknown case {name!r}. {suggest(name, cases) if cases else 'This experiment has no cases.'}")
+    if not isinstance(cases[name], dict):
+        raise UsageError(f"cases.{name} should hold the keys that this case sets.")
+    for key in cases[name].keys() & set(LAUNCH_KEYS):
+        raise UsageError(f"cases.{name}.{key}: {key} holds for a whole launch. Set it at the top.")
+    return cases[name]
+
+
 def _tree(settings: Tree, catalog: Catalog) -> Tree:
     choices = {key: str(value) for key, value in settings.items() if _is_choice(key, value)}
     tree = catalog.compose(tuple(choices.items()))
     # The command line's choice of a preset wins over one that the experiment names.
     tree = _with_presets(tree | {key: name for key, name in choices.items() if isinstance(tree.get(key), str)}, catalog)
-    for key in sorted(settings.keys() - choices.keys(), key=lambda key: (key.count("."), key)):
+    if "case" in settings:
+        tree = trees.merge(tree, _with_presets(_case(tree, str(settings["case"])), catalog))
+    for key in sorted(settings.keys() - choices.keys() - {"case"}, key=lambda key: (key.count("."), key)):
         if settings[key] is _DELETED:
             tree = trees.without(tree, key)
             continue
@@ -87,7 +100,7 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
 
 
 def _grid(config: Config) -> Axes:
-    axes = {}
+    axes: Axes = {"case": tuple(config.cases)} if config.cases else {}
     for key, values in trees.flatten(config.grid).items():
         if not isinstance(values, list) or not values:
             raise UsageError(f"grid: {key} should be a list of values, such as [1, 2].")
@@ -119,7 +132,7 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
 
 def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
     given = {override.key: override.values or (_DELETED,) for override in overrides}
-    for key in given.keys() - {"experiment"}:
+    for key in given.keys() - {"experiment", "case"}:
         check_key(key)
     experiments = _experiments(given, catalog)
     swept = {key: values for axes in (given, *experiments) for key, values in axes.items() if len(values) > 1}
@@ -131,7 +144,8 @@ def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
         for axes in experiments
         for settings in _combinations(axes)
     )
-    document = _resolved(_tree(_first(experiments[0]), catalog))
+    shared = {key: value for key, value in _first(experiments[0]).items() if key != "case" or key not in swept}
+    document = _resolved(_tree(shared, catalog))
     document["grid"] = {key: list(values) for key, values in swept.items()}
     names = given.get("experiment", ("run",))
     name = str(names[0]) if len(names) == 1 else "sweep"

@@ -24,7 +24,26 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _short_name(value: Any) -> Any:
+    """torch's and accelerate's own names for FSDP's options are understood too."""
+    if not isinstance(value, str):
+        return value
+    name = value.lower().replace("-", "_").removesuffix("_state_dict")
+    return _TORCH_NAMES.get(name, name)
+
+
+_TORCH_NAMES = {
+    "full_shard": "full",
+    "shard_grad_op": "gradient_only",
+    "no_shard": "none",
+    "hybrid_shard": "hybrid",
+    "transformer_based_wrap": "class",
+    "size_based_wrap": "size",
+    "no_wrap": "none",
+}
 AnyCase = BeforeValidator(_lower)
+TorchName = BeforeValidator(_short_name)
+Precision = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
 Text = Annotated[str, BeforeValidator(_text)]
 Size = Annotated[int, BeforeValidator(_not_bool), Field(ge=1, lt=2**31)]
 Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**31)]
@@ -46,7 +65,10 @@ class Parallelism(Section):
     cp: Size = 1
     ep: Size = 1
     cp_comm: Annotated[Literal["alltoall", "allgather"], AnyCase] = "alltoall"
+    tp_layers: list[Text] | None = None
     fp8: bool = False
+    fp8_scaling: Annotated[Literal["tensorwise", "rowwise"], AnyCase] = "tensorwise"
+    fp8_all_gather: bool = False
 
     @property
     def data_ranks(self) -> int:
@@ -61,8 +83,37 @@ class Parallelism(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MixedPrecision(Section):
+    param: Precision | None = None
+    reduce: Precision | None = None
+    buffer: Precision | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fsdp(Section):
     version: Literal[1, 2] | None = None
+    sharding: Annotated[Literal["full", "gradient_only", "none", "hybrid"] | None, TorchName] = None
+    reshard_after_forward: bool | None = None
+    wrap: Annotated[Literal["class", "size", "none"], TorchName] = "class"
+    wrap_classes: list[Text] | None = None
+    wrap_min_params: Size | None = None
+    use_orig_params: bool | None = None
+    offload: bool = False
+    mixed_precision: MixedPrecision = MixedPrecision()
+    state_dict_type: Annotated[Literal["sharded", "full"], TorchName] = "sharded"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Section):
+    parallelism: Parallelism = Parallelism()
+    fsdp: Fsdp = Fsdp()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Section):
+    at: list[Size] = field(default_factory=list)
+    saved_by: Layout | None = None
+    audit: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +122,21 @@ class Train(Section):
     global_batch: Size = 8
     grad_accum: Size = 1
     seq_len: Annotated[Size, Field(ge=4)] = 64
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = "fp32"
+    precision: Precision = "fp32"
     seed: Count = 0
     optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
     lr: Positive = 1e-4
     warmup: Count = 0
     clip_norm: NonNegative | None = 1.0
+    clip_value: Positive | None = None
+    sync_each_micro_batch: bool = False
     activation_checkpointing: bool = False
+    checkpoint_classes: list[Text] | None = None
+    optimizer_in_backward: bool = False
     compile: bool = False
+    compile_from_step: Size = 1
+    compile_backend: Literal["inductor", "aot_eager"] = "inductor"
+    process_group_timeout: Size | None = None
     args: dict[str, Any] = field(default_factory=dict)
 
 
@@ -98,25 +156,25 @@ class Data(Section):
     path: Text | None = None
     padding: Annotated[Literal["right", "left"], AnyCase] = "right"
     packing: bool = False
+    rows: Size | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Section):
-    name: Literal["trainer"] = "trainer"
+    name: Literal["trainer", "loop"] = "trainer"
     path: Text | None = None
     args: list[Text] | Text = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Side(Section):
+class Side(Layout):
     """All that `baseline.KEY` and `candidate.KEY` can set."""
 
-    parallelism: Parallelism = Parallelism()
-    fsdp: Fsdp = Fsdp()
     train: Train = field(default_factory=Train)
     model: Model = field(default_factory=Model)
     data: Data = Data()
     recipe: Recipe = field(default_factory=Recipe)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     python: Text | None = None
     env: dict[str, Text] = field(default_factory=dict)
 
@@ -146,12 +204,19 @@ class Sqnr(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bounds(Section):
+    min: NonNegative | None = None
+    max: NonNegative | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Checks(Section):
     level: Annotated[Level | None, AnyCase] = None
     loss: Tolerance = Tolerance()
     grad_norm: Tolerance = Tolerance()
     noise: Noise = Noise()
     sqnr: Sqnr = Sqnr()
+    memory_saving: Bounds = Bounds()
     require: list[CheckName] = field(default_factory=lambda: ["gradients"])
     sensitivity: Positive | None = None
     probe: bool = True
@@ -176,6 +241,7 @@ class Config(Side):
     description: Text = ""
     baseline: dict[str, Any] = field(default_factory=dict)
     candidate: dict[str, Any] = field(default_factory=dict)
+    cases: dict[Text, dict[str, Any]] = field(default_factory=dict)
     grid: dict[str, Any] = field(default_factory=dict)
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     cpu_bridge: bool = True
@@ -191,7 +257,7 @@ class Config(Side):
 SIDE_KEYS = tuple(key.name for key in dataclasses.fields(Side))
 SIDES = ("baseline", "candidate")
 # These hold for a whole launch, so a sweep cannot vary them.
-LAUNCH_KEYS = ("launcher", "output_dir", "cache", "cache_dir", "cache_max_gb", "max_pairs", "grid")
+LAUNCH_KEYS = ("launcher", "output_dir", "cache", "cache_dir", "cache_max_gb", "max_pairs", "grid", "cases")
 
 
 @dataclass(frozen=True, kw_only=True)

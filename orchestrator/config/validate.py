@@ -24,8 +24,9 @@ def _keys(kind: type) -> dict[str, bool]:
     found = {}
     for name, hint in typing.get_type_hints(kind).items():
         found[name] = typing.get_origin(hint) is dict
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            found |= {f"{name}.{key}": is_open for key, is_open in _keys(hint).items()}
+        for section in (hint, *typing.get_args(hint)):
+            if isinstance(section, type) and dataclasses.is_dataclass(section):
+                found |= {f"{name}.{key}": is_open for key, is_open in _keys(section).items()}
     return found
 
 

@@ -22,4 +22,4 @@ def choose_folder(request: Request) -> Path:
 def write_plan(plan: Plan, folder: Path) -> None:
     files.write_bytes(folder / output.CONFIG, to_yaml(plan.request.document).encode())
     for run in plan.runs:
-        write_run(run.spec, folder / run.folder)
+        write_run(run, folder)

@@ -19,6 +19,7 @@ _FAULTS = {
     "hang": "hung",
     "port_taken": "found its port taken",
     "disk_full": "could not write to disk",
+    "not_started": "could not start",
     "bad_record": "left an unusable record",
 }
 

@@ -26,7 +26,7 @@ class Runner:
         self._outcomes: dict[str, Outcome] = {}
 
     def finish_all(self, machine: Machine) -> dict[str, Outcome]:
-        missing = [run for run in self._plan.runs if not self._reuse(run)]
+        missing = self._missing()
         jobs = [Job(run, self._folder / run.folder, self._keys.watch_variables(run.spec)) for run in missing]
         try:
             if jobs:
@@ -36,10 +36,22 @@ class Runner:
                 self._cache.trim()
         return self._outcomes
 
+    def _missing(self) -> list[PlannedRun]:
+        """A run that only leaves a checkpoint is needed only if one that resumes it has to run."""
+        needed = {run for pair in self._plan.pairs for run in (pair.baseline, pair.candidate, *pair.noise)}
+        missing = []
+        for run in reversed(self._plan.runs):
+            if run not in needed:
+                self._progress.ended(run, "not needed")
+            elif not self._reuse(run):
+                missing.append(run)
+                needed.update([run.after] if run.after else [])
+        return missing[::-1]
+
     def _reuse(self, planned: PlannedRun) -> bool:
         folder, key = self._folder / planned.folder, self._keys.key(planned.spec)
         run, source = finished_run(folder, key), "this folder"
-        if run is None and self._cache:
+        if run is None and self._cache and not planned.spec.stop_after:  # the cache holds no checkpoints
             run, source = self._cache.restore(key, folder), "the cache"
         if run is None:
             for stale in (files.MANIFEST, files.LOSSES):
@@ -62,15 +74,16 @@ class Runner:
     def retrying(self, job: Job, fault: Fault) -> None:
         self._progress.say(f"{job.run.name}: trying again, because {fault.message}")
 
-    def ended(self, job: Job, fault: Fault | None, seconds: float) -> None:
+    def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
         run = self._seal(job, fault, seconds)
         self._outcomes[job.run.folder] = Outcome(run, cached=False)
-        if self._cache and run.cacheable:
+        if self._cache and run.cacheable and not job.run.spec.stop_after:
             try:
                 self._cache.keep(run)
             except OSError as error:
                 self._progress.say(f"{job.run.name}: could not be cached ({error})")
         self._progress.ended(job.run, run.fault.kind.replace("_", " ") if run.fault else f"done in {seconds:.1f} s")
+        return run.fault
 
     def _seal(self, job: Job, fault: Fault | None, seconds: float) -> Run:
         from orchestrator.record.collect import collect

@@ -25,4 +25,11 @@ class Listener(Protocol):
 
     def retrying(self, job: Job, fault: Fault) -> None: ...
 
-    def ended(self, job: Job, fault: Fault | None, seconds: float) -> None: ...
+    def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
+        """Returns the run's fault, which may be one that only its record shows."""
+
+
+def not_started(job: Job, cause: Fault) -> Fault:
+    """For a run whose predecessor failed."""
+    assert job.run.after
+    return Fault("not_started", f"it resumes {job.run.after.name}, where {cause.message}", f"../{Path(job.run.after.folder).name}/{cause.log or ''}", cause.traceback)

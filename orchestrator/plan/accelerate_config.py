@@ -5,17 +5,29 @@ from typing import Any
 from orchestrator.plan.spec import RunSpec
 
 
+_WRAP = {"class": "TRANSFORMER_BASED_WRAP", "size": "SIZE_BASED_WRAP", "none": "NO_WRAP"}
+
+
 def _fsdp(spec: RunSpec) -> dict[str, Any]:
-    return {
-        "fsdp_version": spec.side.fsdp.version,
-        "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-        "fsdp_reshard_after_forward": True,
-        "fsdp_offload_params": False,
-        "fsdp_state_dict_type": "SHARDED_STATE_DICT",
-        "fsdp_activation_checkpointing": spec.side.train.activation_checkpointing,
+    fsdp = spec.side.fsdp
+    options: dict[str, Any] = {
+        "version": fsdp.version,
+        "auto_wrap_policy": _WRAP[fsdp.wrap],
+        "transformer_layer_cls_to_wrap": ",".join(fsdp.wrap_classes) if fsdp.wrap_classes else None,
+        "min_num_params": fsdp.wrap_min_params,
+        "reshard_after_forward": spec.settings["reshard_after_forward"],
+        "offload_params": fsdp.offload,
+        "state_dict_type": f"{fsdp.state_dict_type.upper()}_STATE_DICT",
+        "activation_checkpointing": spec.side.train.activation_checkpointing,
         # That way of loading puts the whole model on rank 0. The recipes read each rank's share instead.
-        "fsdp_cpu_ram_efficient_loading": False,
+        "cpu_ram_efficient_loading": False,
     }
+    if fsdp.version == 1:
+        strategy = spec.settings["fsdp1_strategy"]
+        named = "HYBRID_SHARD_ZERO2" if strategy == "_HYBRID_SHARD_ZERO2" else strategy
+        options |= {"sharding_strategy": named, "reshard_after_forward": named, "sync_module_states": False}
+        options["use_orig_params"] = fsdp.use_orig_params is not False
+    return {f"fsdp_{key}": value for key, value in options.items() if value is not None}
 
 
 def _parallelism(spec: RunSpec) -> dict[str, Any]:
@@ -43,6 +55,7 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
     }
     if spec.accelerate_fsdp:
         config["fsdp_config"] = _fsdp(spec)
-        if spec.world_size > 1:
-            config["parallelism_config"] = _parallelism(spec)
+    # The Trainer takes a mesh only with FSDP2.
+    if spec.world_size > 1 and (spec.side.recipe.name == "loop" or (spec.accelerate_fsdp and spec.side.fsdp.version == 2)):
+        config["parallelism_config"] = _parallelism(spec)
     return config

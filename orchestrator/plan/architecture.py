@@ -1,21 +1,25 @@
 """What transformers declares about an architecture, read from its source without importing it."""
 
 import ast
+import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator import paths
 from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.interpreter import Interpreter
 
 
 @dataclass(frozen=True)
 class Architecture:
-    module: str  # the package under `transformers.models`
+    module: str  # what a rank imports to build it
     fields: frozenset[str]  # of its config
     defaults: dict[str, Any]
     has_self_attn: bool  # accelerate's context parallelism finds attention layers by that name
+    classes: frozenset[str]
 
     def has_plan(self, axis: str) -> bool:
         return f"base_model_{axis}_plan" in self.fields
@@ -32,19 +36,31 @@ def _assignments(node: ast.ClassDef) -> dict[str, Any]:
     return found
 
 
+def _declared(file: Path, model_type: str, module: str, code: Iterable[Path]) -> Architecture | None:
+    source = file.read_text(encoding="utf-8")
+    if f'model_type = "{model_type}"' not in source:
+        return None
+    classes = (_assignments(node) for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
+    fields = next((found for found in classes if found.get("model_type") == model_type), None)
+    if fields is None:
+        return None
+    text = "".join(path.read_text(encoding="utf-8") for path in code)
+    names = frozenset(re.findall(r"^class (\w+)", text, re.MULTILINE))
+    return Architecture(module, frozenset(fields), fields, "self.self_attn" in text, names)
+
+
 def find_architecture(interpreter: Interpreter, model_type: Any) -> Architecture:
     if not isinstance(model_type, str):
         raise UsageError("The model's config has no model_type. Choose a preset (model=tiny_llama) or set model.path.")
+    own = paths.RECIPES / "mlp.py"
+    if found := _declared(own, model_type, "transformers.modeling_utils", [own]):
+        return found
     models = Path(interpreter.packages["transformers"]).parent / "models"
     likely = models.glob(f"{re.sub(r'[^a-z0-9]', '_', model_type)}/configuration_*.py")
-    declaration = re.compile(rf"model_type = .{re.escape(model_type)}.$", re.MULTILINE)
-    for group in (likely, models.glob("*/configuration_*.py")):
-        for file in group:
-            if declaration.search(source := file.read_text(encoding="utf-8")):
-                classes = (_assignments(node) for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
-                fields = next(found for found in classes if found.get("model_type") == model_type)
-                named = any(b"self.self_attn" in code.read_bytes() for code in file.parent.glob("modeling_*.py"))
-                return Architecture(file.parent.name, frozenset(fields), fields, named)
+    for file in itertools.chain(likely, models.glob("*/configuration_*.py")):
+        module = f"transformers.models.{file.parent.name}.modeling_{file.parent.name}"
+        if found := _declared(file, model_type, module, file.parent.glob("modeling_*.py")):
+            return found
     known = (path.name for path in models.iterdir() if path.is_dir())
     hint = suggest(model_type, known)
     raise UsageError(

@@ -12,6 +12,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan import differences
 from orchestrator.plan.footprint import host_memory
 from orchestrator.plan.inputs import InputReader, Inputs
+from orchestrator.plan.layout import legs
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.rules import impossibilities
 from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec
@@ -32,7 +33,7 @@ def label(settings: dict[str, Any]) -> str:
     """`cp=2,precision=bf16`: each key without the parts that tell nothing."""
 
     def short(key: str) -> str:
-        return re.sub(r"^candidate\.|\b(parallelism|train|overrides|config)\.", "", key)
+        return re.sub(r"^(candidate\.|case$)|\b(parallelism|train|overrides|config)\.", "", key)
 
     def shown(key: str, value: Any) -> str:
         if trees.is_secret(key):
@@ -42,13 +43,17 @@ def label(settings: dict[str, Any]) -> str:
         is_path = key.endswith("path") and isinstance(value, str)
         return Path(value).name if is_path else value if isinstance(value, str) else str(value).lower()
 
-    return ",".join(f"{short(key)}={shown(key, value)}" for key, value in settings.items())
+    return ",".join(f"{short(key)}={shown(key, value)}".removeprefix("=") for key, value in settings.items())
 
 
 def _candidate_label(differing: differences.Differences) -> str:
-    implied = {"fsdp.version"} if {"parallelism.cp", "parallelism.dp_shard"} & differing.keys() else set()
-    shown = [key for key in differing if key not in implied]
+    sharded = {"parallelism.cp", "parallelism.dp_shard"} & differing.keys()
+    shown = [key for key in differing if not (sharded and key == "fsdp.version")]
     return label({key: differing[key][1] for key in shown[:4]}) + (",..." if shown[4:] else "")
+
+
+def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
+    return dataclasses.replace(spec, noise=kind, previous=_with_noise(spec.previous, kind) if spec.previous else None)
 
 
 class _Names:
@@ -67,7 +72,7 @@ class _Planner:
         self._folders, self._pair_names = _Names(), _Names()
 
     def _device(self, point: Point, sides: list[Inputs]) -> tuple[Device, str]:
-        needed = max(inputs.side.parallelism.world_size for inputs in sides)
+        needed = max(side.parallelism.world_size for inputs in sides for side, _ in legs(inputs.side))
         gpus = len(self._machine.gpus)
         usable = gpus if gpus and all(inputs.interpreter.has_cuda for inputs in sides) else 0
         found = f"this machine has {gpus}" + (", and torch was built without CUDA" if usable < gpus else "")
@@ -86,22 +91,29 @@ class _Planner:
         model = inputs.model
         if not dropout:
             model = dataclasses.replace(model, config=model.config | dict.fromkeys(model.dropout, 0.0))
-        spec = RunSpec(
-            side=inputs.side,
-            device=device,
-            architecture=inputs.architecture,
-            model=model,
-            documents=inputs.documents,
-            interpreter=inputs.interpreter,
-            cpu_bridge=point.config.cpu_bridge and device == "cpu",
-            probe=point.config.checks.probe,
-            threads=point.config.launcher.threads,
-        )
-        for reason in impossibilities(spec):
-            raise _Refusal("skipped", reason)
+        spec = None
+        for side, stop_after in legs(inputs.side):
+            spec = RunSpec(
+                side=side,
+                device=device,
+                architecture=inputs.architecture,
+                model=model,
+                documents=inputs.documents,
+                interpreter=inputs.interpreter,
+                cpu_bridge=point.config.cpu_bridge and device == "cpu",
+                probe=point.config.checks.probe,
+                threads=point.config.launcher.threads,
+                previous=spec,
+                stop_after=stop_after,
+            )
+            for reason in impossibilities(spec):
+                raise _Refusal("skipped", reason)
+        assert spec
         return spec
 
     def _check_fit(self, spec: RunSpec) -> None:
+        if spec.previous:
+            self._check_fit(spec.previous)
         if (needed := host_memory(spec)) > self._machine.memory:
             raise _Refusal(
                 "error",
@@ -113,17 +125,23 @@ class _Planner:
     def _run(self, spec: RunSpec, name: str) -> PlannedRun:
         if spec.identity not in self.runs:
             safe = re.sub(r"[^\w=,.+\-]+", "_", name, flags=re.ASCII)[:80].strip(".,")
-            self.runs[spec.identity] = PlannedRun(f"runs/{self._folders.unique(safe)}", spec)
+            self._add(spec, f"runs/{self._folders.unique(safe)}")
+        return self.runs[spec.identity]
+
+    def _add(self, spec: RunSpec, folder: str) -> PlannedRun:
+        if spec.identity not in self.runs:
+            earlier = spec.previous
+            stem = folder.partition("+to_step_")[0]
+            after = self._add(earlier, f"{stem}+to_step_{earlier.last_step}") if earlier else None
+            self.runs[spec.identity] = PlannedRun(folder, spec, after)
         return self.runs[spec.identity]
 
     def _noise(self, baseline: PlannedRun, count: int) -> tuple[PlannedRun, ...]:
         kinds = [NoiseKind("repeat"), *(NoiseKind("rounding", seed) for seed in range(1, count + 1))]
         if baseline.spec.model.size("num_experts"):
             kinds.append(NoiseKind("ties"))
-        specs = {kind.name: dataclasses.replace(baseline.spec, noise=kind) for kind in kinds}
         return tuple(
-            self.runs.setdefault(spec.identity, PlannedRun(f"{baseline.folder}/{files.NOISE}/{name}", spec))
-            for name, spec in specs.items()
+            self._add(_with_noise(baseline.spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}") for kind in kinds
         )
 
     def _pair(self, point: Point) -> Pair:
@@ -139,7 +157,7 @@ class _Planner:
         self._check_fit(ours)
         self._check_fit(theirs)
         checks = point.config.checks
-        level = checks.level or differences.default_level(differing, device)
+        level = checks.level or differences.default_level(differing, ours, theirs)
         name = self._pair_names.unique(label(point.axes) or _candidate_label(differing))
         baseline = self._run(ours, "baseline")
         return Pair(

@@ -4,12 +4,19 @@ from typing import Any
 
 from orchestrator.config import trees
 from orchestrator.config.schema import Level, Side
+from orchestrator.plan.layout import legs
 from orchestrator.plan.spec import Device, RunSpec
 
 Differences = dict[str, tuple[Any, Any]]
 
 _CHANGE_NUMBERS = {"train.precision", "model.dtype", "parallelism.fp8"}
-_KEEP_BITS = {"train.activation_checkpointing"}
+_KEEP_BITS = {
+    "train.activation_checkpointing",
+    "train.checkpoint_classes",
+    "train.optimizer_in_backward",
+    "checkpoint.at",
+    "checkpoint.audit",
+}
 
 
 def _keys(spec: RunSpec) -> dict[str, Any]:
@@ -27,11 +34,15 @@ def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
     }
 
 
-def default_level(differing: Differences, device: Device) -> Level:
-    if differing.keys() & _CHANGE_NUMBERS:
+def default_level(differing: Differences, baseline: RunSpec, candidate: RunSpec) -> Level:
+    keys = {key for key in differing if not key.startswith("fsdp.mixed_precision")}
+    narrowed = keys != differing.keys() and baseline.side.train.precision == "fp32"
+    # fp8 scales by each rank's own tensors, so with it on, any change of layout changes the numbers.
+    under_fp8 = candidate.side.parallelism.fp8 and not differing.keys() <= _KEEP_BITS
+    if narrowed or under_fp8 or keys & _CHANGE_NUMBERS:
         return "approximate"
     # GPU kernels are not all deterministic, so equal bits cannot be expected of them unasked.
-    return "exact" if device == "cpu" and differing.keys() <= _KEEP_BITS else "rounding"
+    return "exact" if baseline.device == "cpu" and differing.keys() <= _KEEP_BITS else "rounding"
 
 
 def draw_same_masks(baseline: Side, candidate: Side) -> bool:
@@ -39,7 +50,7 @@ def draw_same_masks(baseline: Side, candidate: Side) -> bool:
 
     def draws(side: Side) -> tuple[Any, ...]:
         layout, train = side.parallelism, side.train
-        kernels = side.model.attention, train.compile, train.precision
+        kernels = side.recipe.name, side.model.attention, train.compile, train.precision
         return layout.data_ranks, layout.tp, layout.cp, layout.ep, train.grad_accum, *kernels
 
-    return draws(baseline) == draws(candidate)
+    return len({draws(leg) for side in (baseline, candidate) for leg, _ in legs(side)}) == 1

@@ -12,6 +12,7 @@ from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.architecture import Architecture, find_architecture
 from orchestrator.plan.documents import Documents, read_documents
 from orchestrator.plan.interpreter import Interpreter, inspect_interpreter
+from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.model import ModelSource, find_model_folder, read_config, resolve_model
 
 # Fields of TrainingArguments that twinrun sets, and the key to use instead, if there is one.
@@ -29,6 +30,9 @@ _OWNED_ARGUMENTS = {
     "warmup_steps": "train.warmup",
     "max_grad_norm": "train.clip_norm",
     "seed": "train.seed",
+    "data_seed": "train.seed",
+    "ddp_timeout": "train.process_group_timeout",
+    "resume_from_checkpoint": "checkpoint.at",
     "use_cpu": "device",
     "output_dir": "output_dir",
 }
@@ -49,15 +53,19 @@ def _absolute(path: str | None) -> str | None:
 
 def _normalised(side: Side) -> Side:
     """One spelling for each run, so that equal runs are seen to be equal."""
-    layout, recipe = side.parallelism, side.recipe
+    recipe = side.recipe
     try:
         args = shlex.split(recipe.args) if isinstance(recipe.args, str) else recipe.args
     except ValueError as error:
         raise UsageError(f"recipe.args: {error}. Close the quote, or give a list.") from None
     return dataclasses.replace(
         side,
-        parallelism=layout if layout.cp > 1 else dataclasses.replace(layout, cp_comm=Parallelism.cp_comm),
-        fsdp=Fsdp(version=2) if side.fsdp.version is None and layout.dp_shard * layout.cp > 1 else side.fsdp,
+        **vars(normalised_layout(side)),
+        checkpoint=dataclasses.replace(
+            side.checkpoint,
+            at=sorted(set(side.checkpoint.at)),
+            saved_by=normalised_layout(side.checkpoint.saved_by) if side.checkpoint.saved_by else None,
+        ),
         train=dataclasses.replace(side.train, clip_norm=side.train.clip_norm or None),
         model=dataclasses.replace(side.model, config={}) if side.model.path else side.model,
         data=dataclasses.replace(side.data, path=_absolute(side.data.path)),
@@ -76,7 +84,7 @@ def _check_training_arguments(arguments: dict[str, Any], interpreter: Interprete
 
 
 def _check_recipe(side: Side, interpreter: Interpreter) -> None:
-    for library in ("torch", "accelerate", "transformers"):
+    for library in ("torch", "accelerate", "transformers", *(["torchao"] if side.parallelism.fp8 else [])):
         if library not in interpreter.packages:
             raise UsageError(f"python={interpreter.executable} has no {library}. Install it there.")
     if side.recipe.path and not Path(side.recipe.path).is_file():
@@ -109,7 +117,7 @@ class InputReader:
         model = resolve_model(side.model, folder, config, architecture)
         documents = None
         if side.data.path:
-            rows = side.train.steps * side.train.global_batch
+            rows = side.data.rows or side.train.steps * side.train.global_batch
             documents = self._documents(
                 side.data.path, rows=rows, seq_len=side.train.seq_len, packing=side.data.packing
             )

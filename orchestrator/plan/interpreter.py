@@ -14,7 +14,7 @@ from orchestrator.errors import UsageError
 
 _QUERY = """
 import importlib.util, json, sys, sysconfig
-specs = {name: importlib.util.find_spec(name) for name in ("torch", "transformers", "accelerate")}
+specs = {name: importlib.util.find_spec(name) for name in ("torch", "transformers", "accelerate", "torchao")}
 print(json.dumps({
     "version": sys.version,
     "path": [entry for entry in sys.path if entry],

@@ -16,7 +16,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _DROPOUT = re.compile(r"dropout$|dropout_prob$|dropout_rate$|pdrop$|jitter_noise$")
 _SPELLINGS = {
-    "hidden_size": ("n_embd", "d_model"),
+    "hidden_size": ("n_embd", "d_model", "width"),
     "num_hidden_layers": ("n_layer", "num_layers"),
     "num_attention_heads": ("n_head", "num_heads"),
     "num_experts": ("num_local_experts", "n_routed_experts"),
@@ -93,7 +93,7 @@ def _check_overrides(overrides: dict[str, Any], config: dict[str, Any], declared
     for key, value in overrides.items():
         if key not in known:
             raise UsageError(f"model.overrides.{key}: this model's config has no such field. {suggest(key, known)}")
-        is_size = type(config.get(key)) is int and re.search(r"^(num|n)_|_size$", key) and config[key] > 0
+        is_size = type(config.get(key)) is int and re.search(r"^(num|n)_|_size$|^width$", key) and config[key] > 0
         if is_size and not (type(value) is int and value > 0):
             raise UsageError(f"model.overrides.{key}={value!r}: the value should be a whole number above 0.")
 

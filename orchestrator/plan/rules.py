@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+from orchestrator.errors import suggest
+from orchestrator.plan import recipe_rules
+from orchestrator.plan.layout import fsdp_impossibilities
 from orchestrator.plan.spec import RunSpec
 
 _BYTE_VOCABULARY = 258
+_TORCH_LAYERS = {"Linear", "Embedding", "LayerNorm"}
 
 
 def _batch(spec: RunSpec) -> Iterator[str]:
@@ -15,6 +19,8 @@ def _batch(spec: RunSpec) -> Iterator[str]:
             f"train.global_batch={train.global_batch} does not divide into {layout.data_ranks} data-parallel ranks x "
             f"{train.grad_accum} accumulation steps. Make it a multiple of {pieces}."
         )
+    if (spec.side.data.rows or 0) % train.global_batch:
+        yield f"data.rows={spec.side.data.rows} is not a multiple of train.global_batch={train.global_batch}."
     if layout.cp > 1 and train.seq_len % (2 * layout.cp):
         yield f"train.seq_len={train.seq_len} is not a multiple of 2 x parallelism.cp = {2 * layout.cp}. Make it one."
 
@@ -64,30 +70,44 @@ def _device(spec: RunSpec) -> Iterator[str]:
         yield "model.dtype=bf16 computes in bf16. Set train.precision=bf16 too."
 
 
-def _trainer(spec: RunSpec) -> Iterator[str]:
-    side, layout = spec.side, spec.side.parallelism
-    for key, asked in (("parallelism.fp8", layout.fp8), ("train.compile", side.train.compile)):
-        if asked:
-            yield f"recipe=trainer cannot honour {key}=true. Turn it off."
-    if side.fsdp.version == 1:
-        yield "recipe=trainer cannot honour fsdp.version=1. Use 2."
-    if layout.cp > 1 and layout.tp * layout.ep > 1:
-        yield "The Trainer cannot combine parallelism.cp with tp or ep. Set one of them to 1."
-    if layout.cp > 1 and side.model.attention != "sdpa":
-        yield f"parallelism.cp needs model.attention=sdpa, not {side.model.attention}."
+def _options(spec: RunSpec) -> Iterator[str]:
+    """An option that needs another is never accepted and ignored."""
+    side, layout, train = spec.side, spec.side.parallelism, spec.side.train
+    fp8_options = layout.fp8_all_gather or layout.fp8_scaling != "tensorwise"
+    compile_options = train.compile_from_step > 1 or train.compile_backend != "inductor"
+    for asked, key, met, needed in (
+        (layout.tp_layers is not None, "parallelism.tp_layers", layout.tp > 1, "parallelism.tp above 1"),
+        (fp8_options, "An fp8 option", layout.fp8, "parallelism.fp8=true"),
+        (layout.fp8, "parallelism.fp8", layout.tp * layout.ep == 1, "tp=1 and ep=1"),
+        (layout.fp8_all_gather, "parallelism.fp8_all_gather", side.fsdp.version == 2, "fsdp.version=2"),
+        (layout.fp8_all_gather, "parallelism.fp8_all_gather", layout.fp8_scaling == "tensorwise", "tensorwise scaling"),
+        (layout.fp8_all_gather, "parallelism.fp8_all_gather", layout.dp_shard * layout.cp > 1, "dp_shard above 1"),
+        (layout.cp > 1, "parallelism.cp", side.model.attention == "sdpa", "model.attention=sdpa"),
+        (layout.cp > 1, "parallelism.cp", not train.compile, "train.compile=false"),
+        (compile_options, "A compile option", train.compile, "train.compile=true"),
+        (train.compile, "train.compile_from_step", train.compile_from_step <= train.steps, "that many train.steps"),
+        (train.checkpoint_classes, "train.checkpoint_classes", train.activation_checkpointing, "activation checkpointing"),
+        (train.clip_value, "train.clip_value", not train.clip_norm, "train.clip_norm=0"),
+        (train.sync_each_micro_batch, "train.sync_each_micro_batch", train.grad_accum > 1, "train.grad_accum above 1"),
+        (train.sync_each_micro_batch, "train.sync_each_micro_batch", layout.data_ranks * layout.cp > 1, "data parallelism"),
+        (train.process_group_timeout, "train.process_group_timeout", layout.world_size > 1, "more than one rank"),
+        (side.checkpoint.saved_by or side.checkpoint.audit, "A checkpoint option", side.checkpoint.at, "checkpoint.at"),
+        (side.checkpoint.at, "checkpoint.at", max(side.checkpoint.at or [0]) < train.steps, "steps below train.steps"),
+        (side.checkpoint.at, "checkpoint.at", spec.probe, "checks.probe=true"),
+    ):
+        if asked and not met:
+            yield f"{key} needs {needed}."
     if layout.cp > 1 and layout.dp_replicate > 1 and layout.dp_shard == 1:
         yield "accelerate combines parallelism.cp with dp_replicate only when dp_shard is above 1. Use dp_shard."
-    if side.fsdp.version and layout.world_size > 1 and layout.dp_shard * layout.cp == 1:
-        yield "fsdp.version is set, but the layout has no ranks to shard over. Raise parallelism.dp_shard."
-    spread = layout.dp_shard * layout.tp
-    if layout.ep > 1 and spread > 1 and (spread % layout.ep or layout.ep % layout.tp):
-        yield f"parallelism.ep={layout.ep} must be a multiple of tp={layout.tp} and divide dp_shard x tp = {spread}."
-    if spec.accelerate_fsdp and side.model.dtype != "fp32":
-        yield f"accelerate's FSDP keeps its weights in fp32, so it cannot honour model.dtype={side.model.dtype}."
+    for key, names in (("fsdp.wrap_classes", side.fsdp.wrap_classes), ("train.checkpoint_classes", train.checkpoint_classes)):
+        for name in set(names or ()) - spec.architecture.classes - _TORCH_LAYERS:
+            yield f"{key}: this model has no class {name}. {suggest(name, spec.architecture.classes)}"
 
 
 def impossibilities(spec: RunSpec) -> Iterator[str]:
-    yield from _trainer(spec)
+    yield from recipe_rules.RULES[spec.side.recipe.name](spec)
+    yield from fsdp_impossibilities(spec.side)
+    yield from _options(spec)
     yield from _model(spec)
     yield from _batch(spec)
     yield from _data(spec)

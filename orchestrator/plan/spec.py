@@ -11,6 +11,7 @@ from orchestrator.config.schema import Checks, Level, Request, Side
 from orchestrator.plan.architecture import Architecture
 from orchestrator.plan.documents import Documents
 from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.layout import fsdp1_strategy, reshards
 from orchestrator.plan.model import ModelSource
 from orchestrator.record import files
 
@@ -41,6 +42,17 @@ class RunSpec:
     probe: bool
     threads: int
     noise: NoiseKind | None = None
+    # A side that stops and resumes is a chain of runs. The record of the last covers them all.
+    previous: "RunSpec | None" = None
+    stop_after: int | None = None
+
+    @property
+    def first_step(self) -> int:
+        return self.previous.last_step + 1 if self.previous else 1
+
+    @property
+    def last_step(self) -> int:
+        return self.stop_after or self.side.train.steps
 
     @property
     def world_size(self) -> int:
@@ -48,9 +60,9 @@ class RunSpec:
 
     @property
     def accelerate_fsdp(self) -> bool:
-        """With tp or ep, transformers shards the model as it loads it, and accelerate's FSDP must stay off."""
+        """With tp or ep, the Trainer's model is sharded as it is loaded, and accelerate's FSDP must stay off."""
         layout = self.side.parallelism
-        return self.side.fsdp.version is not None and layout.tp == layout.ep == 1
+        return self.side.fsdp.version is not None and (self.side.recipe.name != "trainer" or layout.tp == layout.ep == 1)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -64,10 +76,15 @@ class RunSpec:
             "data_digest": self.documents.digest if self.documents else None,
             "script": recipe.path or str(paths.RECIPES / f"{recipe.name}.py"),
             "args": [*standard, *recipe.args],
+            "first_step": self.first_step,
+            "last_step": self.last_step,
+            "previous": self.previous.identity if self.previous else None,
             "device": self.device,
             "world_size": self.world_size,
             "micro_batch": self.side.micro_batch,
             "accelerate_fsdp": self.accelerate_fsdp,
+            "reshard_after_forward": reshards(self.side.fsdp),
+            "fsdp1_strategy": fsdp1_strategy(self.side),
             "threads": self.threads,
             "cpu_bridge": self.cpu_bridge,
             "probe": self.probe,
@@ -83,6 +100,11 @@ class RunSpec:
 class PlannedRun:
     folder: str  # relative to the output folder
     spec: RunSpec
+    after: "PlannedRun | None" = None  # the run that must finish first
+
+    @property
+    def chain(self) -> list["PlannedRun"]:
+        return [*(self.after.chain if self.after else ()), self]
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """Writes what a run needs into its folder."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.plan.accelerate_config import accelerate_config
 from orchestrator.plan.command import accelerate_launch, run_variables
-from orchestrator.plan.spec import RunSpec
+from orchestrator.plan.spec import PlannedRun, RunSpec
 from orchestrator.record import files
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -32,8 +33,10 @@ exec env {shlex.join(variables)} \\
 """
 
 
-def write_run(spec: RunSpec, folder: Path) -> None:
-    files.write_json(folder / files.SPEC, spec.settings)
+def write_run(run: PlannedRun, output: Path) -> None:
+    spec, folder = run.spec, output / run.folder
+    previous = os.path.relpath(run.after.folder, run.folder) if run.after else None
+    files.write_json(folder / files.SPEC, spec.settings | {"previous_folder": previous})
     files.write_bytes(folder / files.ACCELERATE_CONFIG, to_yaml(accelerate_config(spec)).encode())
     files.write_bytes(folder / files.COMMAND, _command(spec).encode(errors="surrogateescape"))
     (folder / files.COMMAND).chmod(0o755)

@@ -1,12 +1,13 @@
 """Turns what the ranks of a finished run left behind into a `Run`."""
 
+import shutil
 import statistics
 from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
 from orchestrator.record.merge import merge_ranks
-from orchestrator.record.run import BadRecord, Run
+from orchestrator.record.run import BadRecord, Run, open_run
 
 
 def _logged(path: Path) -> tuple[list[float], list[float]]:
@@ -42,16 +43,22 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     else:
         by_step = zip(*(report["backward_losses"] for report in reports), strict=True)
         losses, grad_norms = [statistics.fmean(map(float, shares)) for shares in by_step], []
-    probed_steps = steps if spec["probe"] else 0
-    if probed_steps:
-        merge_ranks(folder, spec["world_size"], probed_steps)
+    before = open_run(folder / spec["previous_folder"]) if spec["previous_folder"] else Run(folder=folder)
+    if before.probed_steps:
+        shutil.copytree(before.folder / files.PROBE, folder / files.PROBE)
+    if spec["probe"] and steps:
+        own = range(spec["first_step"], spec["first_step"] + steps)
+        merge_ranks(folder, spec["world_size"], own, saved=spec["last_step"] < spec["side"]["train"]["steps"])
+    audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
     return Run(
         folder=folder,
         key=key,
-        losses=losses,
-        grad_norms=grad_norms,
+        losses=before.losses + losses,
+        grad_norms=before.grad_norms + grad_norms,
         observed=observed,
-        probed_steps=probed_steps,
+        earlier=[*before.earlier, {"spec": before.spec, "observed": before.observed}] if spec["previous_folder"] else [],
+        audit=before.audit | {f"{name}, after step {spec['last_step']}": problem for name, problem in audit.items()},
+        probed_steps=before.probed_steps + steps if spec["probe"] else 0,
         seconds=seconds,
-        cacheable=not any(report["code_changed"] for report in reports),
+        cacheable=not any(report["code_changed"] for report in reports) and (before.cacheable or not before.observed),
     )

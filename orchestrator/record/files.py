@@ -19,6 +19,7 @@ LOGS = "logs"
 SCRATCH = "scratch"
 LOSS_FILE = f"{SCRATCH}/loss_file.json"
 SCRIPT_OUTPUT = "output"
+AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
 PROGRESS = f"{SCRATCH}/progress"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 # Written when it has ended.
@@ -37,13 +38,18 @@ def rank_report(rank: int) -> str:
     return f"{SCRATCH}/rank{rank}.json"
 
 
-def rank_step(rank: int, step: int) -> str:
+def rank_step(rank: int, step: int | str) -> str:
     return f"{SCRATCH}/rank{rank}-step{step}.safetensors"
 
 
 def probe_step(step: int) -> str:
     """Step 0 holds the initial weights."""
     return f"{PROBE}/step{step:06d}.safetensors"
+
+
+def probe_state(moment: str, step: int) -> str:
+    """The weights' and the optimizer's bits as they were `saved` after this step, or `loaded` to go on from it."""
+    return f"{PROBE}/{moment}{step:06d}.safetensors"
 
 
 def write_bytes(path: Path, content: bytes) -> None:

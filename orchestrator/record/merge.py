@@ -83,16 +83,32 @@ def _named(quantity: str, merged: Tensors) -> Tensors:
     return {f"{quantity}.{field}": value.float() if field == "sketch" else value for field, value in merged.items()}
 
 
-def merge_ranks(folder: Path, world_size: int, steps: int) -> None:
-    def read(step: int) -> list[Step]:
+def _write_state(folder: Path, moment: str, step: int, weights: Tensors, ranks: list[Step]) -> None:
+    keys = ranks[0].notes["keys"]
+    if any(rank.notes["keys"] != keys for rank in ranks):
+        raise BadRecord("the ranks' optimizers hold different kinds of state")
+    merged = {"weights": weights} | {key: _merge_quantity(ranks, key) for key in keys}
+    tensors = {f"{key}.{field}": found[field] for key, found in merged.items() for field in ("bits", "seen", "spread")}
+    write_tensors(folder / files.probe_state(moment, step), tensors, {"keys": keys})
+
+
+def merge_ranks(folder: Path, world_size: int, steps: range, *, saved: bool) -> None:
+    """`steps` start after 1 for a resumed run, whose folder already holds the record of the earlier ones."""
+
+    def read(step: int | str) -> list[Step]:
         return [read_file(folder / files.rank_step(rank, step)) for rank in range(world_size)]
 
     ranks = read(0)
     if any(rank.notes != ranks[0].notes for rank in ranks):
         raise BadRecord("the ranks hold different sets of parameters")
     before = _merge_quantity(ranks, "weights")
-    write_tensors(folder / files.probe_step(0), _named("weights", before), ranks[0].notes)
-    for step in range(1, steps + 1):
+    if steps[0] == 1:
+        write_tensors(folder / files.probe_step(0), _named("weights", before), ranks[0].notes)
+    elif list(read_file(folder / files.probe_step(0)).notes["parameters"]) != list(ranks[0].notes["parameters"]):
+        raise BadRecord("the resumed model has other parameters than the saved one")
+    else:
+        _write_state(folder, "loaded", steps[0] - 1, before, read("loaded"))
+    for step in steps:
         ranks = read(step)
         after = _merge_quantity(ranks, "weights")
         # Sketches are linear, so no rank ever keeps a copy of its weights to find the update.
@@ -108,3 +124,5 @@ def merge_ranks(folder: Path, world_size: int, steps: int) -> None:
             notes |= names
         write_tensors(folder / files.probe_step(step), tensors, notes)
         before = after
+    if saved:
+        _write_state(folder, "saved", steps[-1], before, read("saved"))

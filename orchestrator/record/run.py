@@ -1,6 +1,7 @@
 """An ended run, as the checks read it."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Literal
 from orchestrator.record import files
 
 FaultKind = Literal[
-    "python_error", "out_of_memory", "dead_rank", "timeout", "hang", "port_taken", "disk_full", "bad_record"
+    "python_error", "out_of_memory", "dead_rank", "timeout", "hang", "port_taken", "disk_full", "bad_record", "not_started"
 ]
 
 
@@ -33,11 +34,17 @@ class Run:
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
     observed: list[dict[str, Any]] = field(default_factory=list)  # by rank
+    earlier: list[dict[str, Any]] = field(default_factory=list)  # the `spec` and `observed` of runs that it resumed
+    audit: dict[str, str | None] = field(default_factory=dict)  # the script's own checks, each with its problem
     probed_steps: int = 0
     seconds: float = 0.0
     cacheable: bool = False
 
     @property
+    def steps(self) -> int:
+        return sum(observed[0]["steps"] for observed in (self.observed, *(leg["observed"] for leg in self.earlier)))
+
+    @functools.cached_property
     def spec(self) -> dict[str, Any]:
         return files.read_json(self.folder / files.SPEC)
 
@@ -47,7 +54,7 @@ def seal(run: Run) -> None:
     if run.fault is None:
         files.write_json(run.folder / files.LOSSES, run.losses)
     evidence = [] if run.fault else [files.LOSSES]
-    evidence += [files.probe_step(step) for step in range(run.probed_steps + 1) if run.probed_steps]
+    evidence += [f"{files.PROBE}/{path.name}" for path in sorted((run.folder / files.PROBE).glob("*")) if not run.fault]
     manifest = {
         "format_version": files.FORMAT_VERSION,
         **{key: value for key, value in dataclasses.asdict(run).items() if key not in ("folder", "losses")},
@@ -77,7 +84,7 @@ def open_run(folder: Path) -> Run:
             fault=fault,
             losses=[] if fault else _floats(files.read_json(folder / files.LOSSES)),
             grad_norms=_floats(manifest["grad_norms"]),
-            **{key: manifest[key] for key in ("key", "observed", "probed_steps", "seconds", "cacheable")},
+            **{key: manifest[key] for key in ("key", "observed", "earlier", "audit", "probed_steps", "seconds", "cacheable")},
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadRecord(f"{folder} holds no readable run ({error})") from None

@@ -1,5 +1,6 @@
 """The verdict, as the terminal shows it."""
 
+import os
 import textwrap
 from collections import Counter
 
@@ -27,7 +28,7 @@ def _advice(result: Result, pair: PairResult, point: Pair) -> list[str]:
     for planned in (point.baseline, point.candidate, *point.noise):
         if fault := result.outcomes[planned.folder].run.fault:
             lines += fault.traceback.splitlines()[-12:]
-            lines.append(f"Log: {result.folder / planned.folder / (fault.log or '')}")
+            lines.append(f"Log: {os.path.normpath(result.folder / planned.folder / (fault.log or ''))}")
             break
     if command := result.fp32_command(pair):
         lines += ["Low precision makes this check weak. For a sharp one, repeat the pair in fp32:", f"  {command}"]

@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-from orchestrator.worker.patches import accelerate_on_cpu, ring_attention_on_cpu
+from orchestrator.worker.patches import accelerate_on_cpu, fsdp_on_cpu, ring_attention_on_cpu
 
 
 def install_bridge(device: str) -> bool:
@@ -12,6 +12,7 @@ def install_bridge(device: str) -> bool:
     if device != "cpu" or torch.cuda.is_available():
         return False
     ring_attention_on_cpu.install()
+    fsdp_on_cpu.install()
     if importlib.util.find_spec("accelerate"):
         accelerate_on_cpu.install()
     return True

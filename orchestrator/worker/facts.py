@@ -14,14 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.model_view import ModelView, class_name, dtype_name
+from orchestrator.worker.patches import compiled_graphs, fsdp_state
+from orchestrator.worker.patches.float8_layers import describe_float8
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "torchao")
-_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def _mesh_axes(parameter: torch.Tensor) -> list[tuple[str, int, Any]]:
@@ -35,28 +32,28 @@ def _layout(model: ModelView) -> dict[str, Any]:
     """The size of each axis, read from how the parameters are really placed."""
     sizes = {"replicate": 1, "shard": 1, "tp": 1, "ep": 1}
     placements: Counter[str] = Counter()
-    mesh = {}
-    for parameter in model.parameters.values():
-        axes = _mesh_axes(parameter)
+    mesh, tp_modules = {}, set()
+    for parameter_name, parameter in model.parameters.items():
+        axes = _mesh_axes(parameter.holder)
         placements[", ".join(f"{name}={placement}" for name, _, placement in axes) or "whole"] += 1
         for name, size, placement in axes:
             mesh[name] = size
             if not placement.is_replicate():
                 axis = name if name in ("tp", "ep") else "shard"
                 sizes[axis] = max(sizes[axis], size)
+                tp_modules |= {parameter_name.rpartition(".")[0]} if axis == "tp" else set()
             elif name == "dp_replicate":
                 sizes["replicate"] = size
     for module in model.root.modules():
         if isinstance(module, DistributedDataParallel):
             sizes["replicate"] = module.process_group.size()
-    fsdp_modules = sum(isinstance(module, FSDPModule) for module in model.root.modules())
-    return {
-        **sizes,
-        "mesh": mesh,
-        "placements": dict(placements),
-        "fsdp_version": 2 if fsdp_modules else None,
-        "fsdp_modules": fsdp_modules,
-    }
+    found = {"mesh": mesh, "placements": dict(placements), "tp_modules": sorted(tp_modules)}
+    return sizes | found | fsdp_state.describe_fsdp(model.root)
+
+
+def _local_bytes(model: ModelView) -> int:
+    holders = {parameter.holder for parameter in model.parameters.values() if parameter.holder.requires_grad}
+    return sum((holder.to_local() if isinstance(holder, DTensor) else holder).numel() * holder.element_size() for holder in holders)
 
 
 def _describe(model: ModelView) -> dict[str, Any]:
@@ -65,11 +62,12 @@ def _describe(model: ModelView) -> dict[str, Any]:
     return {
         "world_size": dist.get_world_size() if dist.is_initialized() else 1,
         "backend": str(dist.get_backend()) if dist.is_initialized() else None,
-        "device": parameters[0].device.type,
         **_layout(model),
-        "parameters": sum(parameter.numel() for parameter in parameters),
+        "parameters": sum(parameter.shape.numel() for parameter in parameters),
+        "gradient_bytes": _local_bytes(model),
         "parameter_dtypes": sorted({dtype_name(parameter.dtype) for parameter in parameters}),
         "attention": next(filter(None, (getattr(config, "_attn_implementation", None) for config in configs)), None),
+        "fp8": describe_float8(model.module_names),
     }
 
 
@@ -80,19 +78,29 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+_COUNTS = ("steps", "ring_attention_calls", "recomputed_modules", "clipped_steps", "optimizer_steps_in_backward")
+_SETS = (
+    *("cp", "cp_comm", "compute_dtypes", "micro_batch", "grad_accum", "synced_micro_batches"),
+    *("optimizers", "clipped_by", "recomputed_classes"),
+)
+
+
 class Facts:
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter(steps=0, ring_attention_calls=0, recomputed_modules=0, clipped_steps=0)
-        self.seen: dict[str, set[Any]] = {
-            key: set() for key in ("cp", "cp_comm", "compute_dtypes", "micro_batch", "grad_accum", "optimizers")
-        }
-        self._model: dict[str, Any] = {}
+        self.counts: Counter[str] = Counter(dict.fromkeys(_COUNTS, 0))
+        self.seen: dict[str, set[Any]] = {key: set() for key in _SETS}
+        self._model: dict[str, Any] = {"compiled_from_step": None}
         self._step_seconds: list[float] = []
         self._step_began = 0.0
 
     def model(self, model: ModelView) -> None:
-        self._model = _describe(model)
+        self._model |= _describe(model)
         self._step_began = time.perf_counter()
+
+    def computed_on(self, device: torch.device) -> None:
+        """Where the model's output is. Offloaded parameters are elsewhere."""
+        if "device" not in self._model:
+            self._model |= {"device": device.type, "group_timeouts": fsdp_state.group_timeouts(torch.device(device.type))}
 
     def ring(self, size: int, method: str) -> None:
         self.counts["ring_attention_calls"] += 1
@@ -104,9 +112,17 @@ class Facts:
         if is_matmul and isinstance(output, torch.Tensor):
             self.seen["compute_dtypes"].add(dtype_name(output.dtype))
 
-    def step(self, *, micro_batches: int, clipped: bool) -> None:
+    def recomputed(self, module: torch.nn.Module, *, outermost: bool) -> None:
+        self.counts["recomputed_modules"] += 1
+        if outermost:
+            self.seen["recomputed_classes"].add(class_name(module))
+
+    def step(self, number: int, *, micro_batches: int, synced: int, clipped: bool) -> None:
         self.counts.update(steps=1, clipped_steps=clipped)
         self.seen["grad_accum"].add(micro_batches)
+        self.seen["synced_micro_batches"].add(synced)
+        if compiled_graphs.graphs_compiled() and not self._model["compiled_from_step"]:
+            self._model["compiled_from_step"] = number
         began, self._step_began = self._step_began, time.perf_counter()
         self._step_seconds.append(self._step_began - began)
 
@@ -116,6 +132,8 @@ class Facts:
             **self._model,
             **self.counts,
             **{key: sorted(values) for key, values in self.seen.items()},
+            "compiled_graphs": compiled_graphs.graphs_compiled(),
+            "inductor": compiled_graphs.inductor_ran(),
             "versions": {"python": platform.python_version(), **versions},
             "step_seconds": statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0]),
             "peak_memory_bytes": _peak_memory(),

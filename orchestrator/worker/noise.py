@@ -52,10 +52,11 @@ def _unit(tensor: torch.Tensor) -> float:
 class Perturbation:
     """The same on every rank, so that replicas stay equal, and the same when a forward pass is recomputed."""
 
-    def __init__(self, kind: str, seed: int) -> None:
-        self._kind, self._seed, self._micro_batch = kind, seed, 0
+    def __init__(self, kind: str, seed: int, micro_batches_done: int) -> None:
+        self._kind, self._seed, self._micro_batch = kind, seed, micro_batches_done
         if kind != "repeat":
             total_norm.install()
+            torch.compiler.set_stance("force_eager")  # modules inside a compiled graph cannot be reached
 
     def next_micro_batch(self) -> None:
         self._micro_batch += 1

@@ -13,9 +13,9 @@ from orchestrator.record import files
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.noise import Perturbation
-from orchestrator.worker.patches import module_calls, ring_attention, top_k, training_calls
+from orchestrator.worker.patches import fsdp_state, module_calls, ring_attention, top_k, training_calls
 from orchestrator.worker.patches.ring_attention import SequenceShard
-from orchestrator.worker.probe.batch import named_inputs
+from orchestrator.worker.probe.batch import named_inputs, tensors_in
 from orchestrator.worker.probe.recorder import Recorder
 
 
@@ -24,7 +24,11 @@ class Tracker:
         self.facts = Facts()
         self.losses: list[float] = []  # this rank's share, as backward saw it
         self._folder, self._rank, self._probed = folder, rank, spec["probe"]
-        self._noise = Perturbation(**spec["noise"]) if spec["noise"] else None
+        self._steps_before = spec["first_step"] - 1
+        self._saves = spec["last_step"] < spec["side"]["train"]["steps"]
+        done = self._steps_before * spec["side"]["train"]["grad_accum"]
+        self._noise = Perturbation(**spec["noise"], micro_batches_done=done) if spec["noise"] else None
+        self._optimizers: dict[torch.optim.Optimizer, None] = {}
         self._model: ModelView | None = None
         self._recorder: Recorder | None = None
         self._sequence: SequenceShard | None = None
@@ -42,19 +46,26 @@ class Tracker:
         )
 
     def _begin_step(self) -> None:
-        self._micro_batches, self._clipped, self._stepped = 0, False, False
+        self._micro_batches, self._synced, self._clipped, self._stepped = 0, 0, False, False
         self._loss_shares: list[torch.Tensor] = []
 
+    @property
+    def _step(self) -> int:
+        return self._steps_before + len(self.losses) + 1
+
     def _end_step(self) -> None:
-        self.losses.append(sum(share.item() for share in self._loss_shares))
+        if not self._stepped:
+            return
         if self._recorder:
-            self._recorder.end_step(len(self.losses))
-        self.facts.step(micro_batches=self._micro_batches, clipped=self._clipped)
+            self._recorder.end_step(self._step)
+        self.facts.step(self._step, micro_batches=self._micro_batches, synced=self._synced, clipped=self._clipped)
+        self.losses.append(sum(share.item() for share in self._loss_shares))
         self._begin_step()
 
     def finish(self) -> None:
-        if self._stepped:
-            self._end_step()
+        self._end_step()
+        if self._recorder and self._saves:
+            self._recorder.optimizer_state("saved", self._optimizers)
 
     def _on_call(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if self._in_other_model:
@@ -62,8 +73,10 @@ class Tracker:
         if self._running or module_calls.in_backward():
             return self._inner_call(call, module, args, kwargs)
         if self._is_training_model(module):
-            self._begin_micro_batch(args, kwargs)
+            self._begin_micro_batch(module, args, kwargs)
             output = self._inner_call(call, module, args, kwargs)
+            for tensor in tensors_in(output).values():
+                self.facts.computed_on(tensor.device)
             if self._recorder:
                 self._recorder.output("output", "output", output)
             return output
@@ -82,11 +95,12 @@ class Tracker:
             self.facts.model(self._model)
         return self._model is not None and module is self._model.root
 
-    def _begin_micro_batch(self, args: Any, kwargs: Any) -> None:
-        self.finish()
+    def _begin_micro_batch(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self._end_step()
         self._micro_batches += 1
+        self._synced += fsdp_state.reduces_gradients(module)
         if self._rank == 0:
-            files.write_bytes(self._folder / files.PROGRESS, str(len(self.losses) + 1).encode())
+            files.write_bytes(self._folder / files.PROGRESS, str(self._step).encode())
         inputs = named_inputs(args, kwargs)
         if inputs:
             self.facts.seen["micro_batch"].add(len(next(iter(inputs.values()))))
@@ -103,8 +117,8 @@ class Tracker:
             output = call(module, *args, **kwargs)
         finally:
             self._running.pop()
-            recomputed = module_calls.in_backward()
-            self.facts.counts["recomputed_modules"] += recomputed
+            if recomputed := module_calls.in_backward():  # which may stop early, by an exception
+                self.facts.recomputed(module, outermost=not self._running)
         if not name:
             return output
         if self._noise and not module._modules:
@@ -131,14 +145,22 @@ class Tracker:
         if loss.numel() == 1 and not module_calls.in_backward():
             self._loss_shares.append((loss.to_local() if isinstance(loss, DTensor) else loss).detach())
 
-    def _on_clip(self) -> None:
+    def _on_clip(self, kind: str) -> None:
+        self.facts.seen["clipped_by"].add(kind)
         if self._recorder and not self._clipped:
             self._recorder.before_clipping()
         self._clipped = True
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._model is None:
+            return  # loading a checkpoint may step an optimizer, to create its state
         self.facts.seen["optimizers"].add(type(optimizer).__name__.lower())
+        self.facts.counts["optimizer_steps_in_backward"] += module_calls.in_backward()
+        first_use = optimizer not in self._optimizers
+        self._optimizers[optimizer] = None
         if self._recorder:
+            if first_use and self._steps_before:
+                self._recorder.optimizer_state("loaded", [optimizer])
             self._recorder.before_optimizer(optimizer)
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from orchestrator.config.schema import Launcher
-from orchestrator.launchers import Job, Listener
+from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.faults import find_fault, kernel_kills
 from orchestrator.launchers.local.reaper import reaped
 from orchestrator.launchers.local.resources import Grant, Resources
@@ -51,7 +51,10 @@ class _Scheduler:
         self._settings, self._listener, self._starter = settings, listener, starter
         self._resources = Resources(machine)
         # Runs that share a fork server stay together; the largest go first, and small ones fill the end.
-        self._waiting = sorted(jobs, key=lambda job: (server_key(job.run.spec), -job.run.spec.world_size))
+        ordered = sorted(jobs, key=lambda job: (server_key(job.run.spec), -job.run.spec.world_size))
+        planned = {job.run for job in jobs}
+        self._waiting = [job for job in ordered if job.run.after not in planned]
+        self._blocked = [job for job in ordered if job.run.after in planned]
         self._users = Counter(server_key(job.run.spec) for job in jobs)
         self._running: list[_Attempt] = []
         self._retries: Counter[Job] = Counter()
@@ -113,10 +116,19 @@ class _Scheduler:
             self._waiting.insert(0, job)
             self._listener.retrying(job, fault)
             return
+        self._admit()  # before the listener, which may take a while to read the run
+        self._report(job, fault, time.monotonic() - attempt.began)
+
+    def _report(self, job: Job, fault: Fault | None, seconds: float) -> None:
         self._users[server_key(job.run.spec)] -= 1
         self._starter.keep_only(set(+self._users))
-        self._admit()  # before the listener, which may take a while to read the run
-        self._listener.ended(job, fault, time.monotonic() - attempt.began)
+        fault = self._listener.ended(job, fault, seconds)
+        for follower in [other for other in self._blocked if other.run.after == job.run]:
+            self._blocked.remove(follower)
+            if fault:
+                self._report(follower, not_started(follower, fault), 0.0)
+            else:
+                self._waiting.insert(0, follower)
 
 
 def run_locally(jobs: list[Job], settings: Launcher, machine: Machine, listener: Listener) -> None:

@@ -33,8 +33,7 @@ class Starter:
         self._start = start
         self._environment = inherited_environment() | mark
         self._servers: dict[ServerKey, ForkServer] = {}
-        architectures = {job.run.spec.architecture.module for job in jobs}
-        self._modules = [f"transformers.models.{name}.modeling_{name}" for name in sorted(architectures)]
+        self._modules = sorted({job.run.spec.architecture.module for job in jobs})
 
     def how(self, spec: RunSpec) -> str:
         """A process that has touched CUDA cannot fork, and importing a library may touch it."""

@@ -22,7 +22,7 @@ _CLIP_FUNCTIONS = (
 def watch(
     *,
     on_backward: Callable[[torch.Tensor], None],
-    on_clip: Callable[[], None],
+    on_clip: Callable[[str], None],
     before_step: Callable[[torch.optim.Optimizer], None],
     after_step: Callable[[torch.optim.Optimizer], None],
 ) -> None:
@@ -31,7 +31,7 @@ def watch(
         original(loss, *args, **kwargs)
 
     def clip(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        on_clip()
+        on_clip("value" if "value" in original.__name__ else "norm")
         return original(*args, **kwargs)
 
     around("torch", "Tensor.backward", backward)

@@ -10,8 +10,7 @@ import torch
 
 from orchestrator.record import files
 from orchestrator.record.tensors import write_tensors
-from orchestrator.worker.facts import dtype_name
-from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.model_view import ModelView, dtype_name
 from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.activations import Activations
@@ -35,8 +34,8 @@ class Recorder:
         self._begin_step()
         self._take_weights(model.parameters)
         described = {
-            name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "trainable": tensor.requires_grad}
-            for name, tensor in model.parameters.items()
+            name: {"shape": list(found.shape), "dtype": dtype_name(found.dtype), "trainable": found.holder.requires_grad}
+            for name, found in model.parameters.items()
         }
         self._write(0, self._table("weights"), {"parameters": described, "aliases": model.aliases})
         self._begin_step()
@@ -78,12 +77,12 @@ class Recorder:
 
     def _gradients(self, names: Iterable[str], *, hashed: bool) -> dict[str, Part]:
         with _aside():
-            found = ((name, self._model.parameters[name].grad) for name in names)
+            found = ((name, self._model.parameters[name].gradient()) for name in names)
             return {name: summarise(gradient, hashed=hashed) for name, gradient in found if gradient is not None}
 
     def _take_weights(self, names: Iterable[str]) -> None:
         with _aside():
-            self._parts["weights"] |= {name: summarise(self._model.parameters[name], hashed=True) for name in names}
+            self._parts["weights"] |= {name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names}
 
     def before_clipping(self) -> None:
         self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
@@ -122,9 +121,21 @@ class Recorder:
         self._write(step, tensors, notes)
         self._begin_step()
 
-    def _table(self, quantity: str) -> dict[str, torch.Tensor]:
+    def optimizer_state(self, moment: str, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """For comparing what was saved with what was loaded."""
+        states = {holder: state for optimizer in optimizers for holder, state in optimizer.state.items()}
+        found: dict[str, dict[str, Part]] = {}
+        with _aside():
+            for name, parameter in self._model.parameters.items():
+                for key, value in states.get(parameter.holder, {}).items():
+                    if value is not None:
+                        found.setdefault(key, {})[name] = summarise(parameter.state(torch.as_tensor(value)), hashed=True)
+        tensors = {field: value for key in found for field, value in self._table(key, found[key]).items()}
+        self._write(moment, tensors, {"keys": sorted(found)})
+
+    def _table(self, quantity: str, found: dict[str, Part] | None = None) -> dict[str, torch.Tensor]:
         absent = Part(Summary.empty(torch.device("cpu")), region=0, share=0.0)
-        parts = [self._parts[quantity].get(name, absent) for name in self._model.parameters]
+        parts = [(found or self._parts[quantity]).get(name, absent) for name in self._model.parameters]
         return {
             **{
                 f"{quantity}.{field}": torch.stack([getattr(part.summary, field).cpu() for part in parts])
@@ -134,5 +145,5 @@ class Recorder:
             f"{quantity}.share": torch.tensor([part.share for part in parts], dtype=torch.float64),
         }
 
-    def _write(self, step: int, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
+    def _write(self, step: int | str, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
         write_tensors(self._folder / files.rank_step(self._rank, step), tensors, notes)

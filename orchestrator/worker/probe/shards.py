@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from orchestrator.worker.patches.flat_parameters import Stretch
+from orchestrator.worker.patches.float8_layers import high_precision
 from orchestrator.worker.patches.placements import local_indices
 from orchestrator.worker.probe.sketch import Summary, block_size
 
@@ -67,14 +69,26 @@ def _pieces(local: torch.Tensor, shape: tuple[int, ...], region: Region) -> Iter
             yield (global_start + done) * width, rows.contiguous().view(-1)
 
 
-def summarise(tensor: torch.Tensor, *, hashed: bool) -> Part:
+def _summarise_stretch(stretch: Stretch, *, hashed: bool) -> Part:
+    summary, count = Summary.empty(stretch.values.device), stretch.values.numel()
+    summary.add(stretch.offset, stretch.values.detach().flatten(), hashed=hashed)
+    return Part(summary, _identify((stretch.offset, count)), count / stretch.whole)
+
+
+def _identify(region: object) -> int:
+    return zlib.crc32(repr(region).encode()) + 1
+
+
+def summarise(tensor: torch.Tensor | Stretch, *, hashed: bool) -> Part:
+    if isinstance(tensor, Stretch):
+        return _summarise_stretch(tensor, hashed=hashed)
     shape = tuple(tensor.shape) or (1,)
     local, axes = tensor.detach(), ()
     if isinstance(local, DTensor):
         mesh = local.device_mesh
         axes = tuple(zip(local.placements, mesh.shape, mesh.get_coordinate() or (), strict=True))  # type: ignore[assignment]
         local = local.to_local()
-    local = torch.atleast_1d(local.to_dense() if local.is_sparse else local)
+    local = torch.atleast_1d(local.to_dense() if local.is_sparse else high_precision(local))
     region = _region(shape, axes)
     expected = tuple(sum(length for *_, length in spans) for spans in region.spans)
     if local.numel() != math.prod(expected):
@@ -84,4 +98,4 @@ def summarise(tensor: torch.Tensor, *, hashed: bool) -> Part:
         summary.add(offset, flat, hashed=hashed)
     summary.sketch *= region.scale
     share = local.numel() / max(1, math.prod(shape)) / region.terms
-    return Part(summary, zlib.crc32(repr((region.spans, region.term)).encode()) + 1, share)
+    return Part(summary, _identify((region.spans, region.term)), share)

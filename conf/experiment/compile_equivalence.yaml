@@ -1,0 +1,5 @@
+# @package _global_
+description: torch.compile against eager execution
+candidate:
+  train:
+    compile: true

@@ -1,0 +1,54 @@
+"""What each recipe cannot honour."""
+
+from collections.abc import Callable, Iterator
+
+from orchestrator.config.schema import Fsdp
+from orchestrator.plan.spec import RunSpec
+
+
+def _trainer(spec: RunSpec) -> Iterator[str]:
+    side, layout, train = spec.side, spec.side.parallelism, spec.side.train
+    loads_sharded = layout.tp * layout.ep > 1
+    for asked, what in (
+        (layout.cp > 1 and loads_sharded, "combine parallelism.cp with tp or ep"),
+        (layout.tp_layers is not None, "do parallelism.tp_layers"),
+        (loads_sharded and side.fsdp not in (Fsdp(), Fsdp(version=2)), "combine fsdp options with tp or ep"),
+        (loads_sharded and side.checkpoint.at, "resume under tp or ep"),
+        (side.fsdp.version == 1 and layout.dp_replicate > 1, "choose the mesh of hybrid FSDP1"),
+        (side.fsdp.wrap == "none" and side.fsdp.version == 2, "do fsdp.wrap=none under FSDP2"),
+        (side.fsdp.wrap != "class" and train.activation_checkpointing, "checkpoint activations without fsdp.wrap=class"),
+        (train.clip_value, "do train.clip_value"),
+        (train.checkpoint_classes, "do train.checkpoint_classes"),
+        (train.optimizer_in_backward, "do train.optimizer_in_backward"),
+        (side.checkpoint.audit, "do checkpoint.audit"),
+        (spec.previous and spec.previous.side.fsdp.version != side.fsdp.version, "resume under another fsdp.version"),
+        (spec.previous and spec.previous.side.fsdp.state_dict_type != side.fsdp.state_dict_type, "change fsdp.state_dict_type"),
+    ):
+        if asked:
+            yield f"The Trainer cannot {what}. Use recipe=loop."
+    spread = layout.dp_shard * layout.tp
+    if layout.ep > 1 and spread > 1 and (spread % layout.ep or layout.ep % layout.tp):
+        yield f"parallelism.ep={layout.ep} must be a multiple of tp={layout.tp} and divide dp_shard x tp = {spread}."
+    if spec.accelerate_fsdp and side.model.dtype != "fp32":
+        yield f"accelerate's FSDP keeps its weights in fp32, so it cannot honour model.dtype={side.model.dtype}."
+
+
+def _loop(spec: RunSpec) -> Iterator[str]:
+    side, train = spec.side, spec.side.train
+    for asked, key in (
+        (side.parallelism.ep > 1, "parallelism.ep"),
+        (train.precision == "fp16", "train.precision=fp16"),
+        (train.args, "train.args"),
+    ):
+        if asked:
+            yield f"recipe=loop cannot honour {key}. Use recipe=trainer."
+    if train.optimizer_in_backward:
+        if train.clip_norm or train.clip_value or train.grad_accum > 1:
+            yield "train.optimizer_in_backward never holds all gradients. Set train.clip_norm=0 and train.grad_accum=1."
+        if side.parallelism.data_ranks > 1 and not side.fsdp.version:
+            yield "train.optimizer_in_backward would step before replicas reduce their gradients. Use dp_shard."
+        if side.checkpoint.at:
+            yield "recipe=loop cannot combine train.optimizer_in_backward with checkpoint.at."
+
+
+RULES: dict[str, Callable[[RunSpec], Iterator[str]]] = {"trainer": _trainer, "loop": _loop}

@@ -1,0 +1,31 @@
+"""Reads what torchao's float8 layers are set to do."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+
+def high_precision(tensor: torch.Tensor) -> torch.Tensor:
+    """The real weight inside the wrapper that fp8 all-gather puts around it."""
+    return tensor._tensor if hasattr(tensor, "fsdp_pre_all_gather") else tensor  # type: ignore[attr-defined]
+
+
+def _gathers_in_fp8(layer: Any) -> bool:
+    weight = getattr(layer, "weight", None)
+    return isinstance(weight, DTensor) and hasattr(weight._local_tensor, "fsdp_pre_all_gather")
+
+
+def describe_float8(modules: dict[torch.nn.Module, str]) -> dict[str, Any] | None:
+    linear = {module: name for module, name in modules.items() if isinstance(module, torch.nn.Linear)}
+    converted: list[Any] = [module for module in linear if hasattr(module, "linear_mm_config")]
+    if not converted:
+        return None
+    config = converted[0].config
+    return {
+        "converted": len(converted),
+        "unconverted": [name for module, name in linear.items() if module not in converted],
+        "emulated": config.emulate,
+        "scaling": "tensorwise" if config.cast_config_weight.scaling_granularity.name == "TENSORWISE" else "rowwise",
+        "all_gather": all(map(_gathers_in_fp8, converted)),
+    }

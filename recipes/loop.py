@@ -1,0 +1,163 @@
+"""Causal language modelling as a plain loop, which composes dp_replicate x dp_shard x tp x cp."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import features
+import loop_checkpoint
+import torch
+import torch.distributed as dist
+from accelerate import ParallelismConfig, PartialState
+from job import Job, begin
+from lm_data import IGNORED, Row, build_rows, epoch_order
+from lm_model import DTYPES, empty_model, fill_shards, load_model, mapped_weights
+from loop_audit import Audit
+from loop_sharding import distribute
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import context_parallel, implicit_replication
+from torch.distributed.tensor.experimental._attention import set_rotate_method
+from transformers import get_linear_schedule_with_warmup
+
+
+class Loop:
+    def __init__(self, job: Job) -> None:
+        self.settings, side = job.settings, job.settings["side"]
+        self.train, self.layout = side["train"], side["parallelism"]
+        self.state = PartialState(cpu=self.settings["device"] == "cpu")
+        self.device = torch.device("cpu") if self.settings["device"] == "cpu" else self.state.device
+        self.mesh = ParallelismConfig().build_device_mesh(self.device.type) if self.state.num_processes > 1 else None
+        self.rows, self.position = build_rows(self.settings, job.folder), 0
+        self._syncing = True
+        self.model = self._build_model()
+        self.optimizers = self._build_optimizers()
+        self.schedulers = [get_linear_schedule_with_warmup(one, self.train["warmup"], self.train["steps"]) for one in self.optimizers]
+        features.set_timeouts(self.settings)
+        if self.layout["cp"] > 1:
+            set_rotate_method(self.layout["cp_comm"])
+        torch.manual_seed(self.train["seed"])
+
+    def _build_model(self) -> Any:
+        sharded = self.layout["dp_shard"] * self.layout["cp"] * self.layout["tp"] > 1
+        fill_later = self.settings["model"]["folder"] and sharded and self.settings["side"]["fsdp"]["version"] != 1
+        model = empty_model(self.settings) if fill_later else load_model(self.settings)
+        self.layer_classes = features.layer_classes(model)
+        if self.layout["fp8"]:
+            features.convert_to_fp8(model, self.settings)
+        model = distribute(model, self.mesh, self.settings, self.device, lambda: self._syncing)
+        if fill_later:
+            fill_shards(model, mapped_weights(self.settings))
+        return model
+
+    def _build_optimizers(self) -> list[torch.optim.Optimizer]:
+        kind = torch.optim.SGD if self.train["optimizer"] == "sgd" else torch.optim.AdamW
+        build = functools.partial(kind, lr=self.train["lr"], weight_decay=0.0, foreach=False)
+        if not self.train["optimizer_in_backward"]:
+            return [build(self.model.parameters())]
+        optimizers = {parameter: build([parameter]) for parameter in self.model.parameters()}
+        for parameter, optimizer in optimizers.items():
+            parameter.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: self._apply(optimizer))
+        return list(optimizers.values())
+
+    def _apply(self, optimizer: torch.optim.Optimizer) -> None:
+        with implicit_replication():  # a partial tp plan leaves plain tensors among the sharded ones
+            optimizer.step()
+        optimizer.zero_grad()
+
+    def _global_batch(self) -> list[Row]:
+        epoch, start = divmod(self.position, len(self.rows))
+        return [self.rows[index] for index in epoch_order(self.settings, len(self.rows), epoch)[start : start + self.train["global_batch"]]]
+
+    def micro_batches(self) -> list[Row]:
+        """This rank's, dealt out as the Trainer deals them."""
+        rows, size = self._global_batch(), self.settings["micro_batch"]
+        replicas = self.layout["dp_replicate"] * self.layout["dp_shard"]
+        own = self.state.process_index // (self.layout["cp"] * self.layout["tp"])
+        chunks = [rows[start : start + size] for start in range(own * size, len(rows), replicas * size)]
+        return [{name: torch.stack([row[name] for row in chunk]).to(self.device) for name in chunk[0]} for chunk in chunks]
+
+    def forward(self, batch: Row, tokens: int) -> torch.Tensor:
+        """Ranks average their gradients, so each multiplies its share of the loss by their number."""
+        dtype = DTYPES[self.train["precision"]]
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            loss = self.model(**batch, num_items_in_batch=tokens).loss
+        return loss * (self.state.num_processes // self.layout["tp"])
+
+    @contextlib.contextmanager
+    def _split_sequence(self, batch: Row) -> Iterator[None]:
+        if self.layout["cp"] == 1:
+            yield
+            return
+        # Labels are shifted and positions counted before the split, after which neighbours are apart.
+        batch["shift_labels"] = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        batch.setdefault("position_ids", torch.ones_like(batch["input_ids"]).cumsum(1) - 1)
+        buffers = list(batch.values())
+        with context_parallel(self.mesh["cp"], buffers=buffers, buffer_seq_dims=[1] * len(buffers), no_restore_buffers=set(buffers)):
+            yield
+
+    def _reducing(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self.model, FSDPModule):
+            self.model.set_requires_gradient_sync(wanted)
+        return contextlib.nullcontext() if wanted or not hasattr(self.model, "no_sync") else self.model.no_sync()
+
+    def _clip(self) -> float:
+        """Returns the norm before clipping."""
+        if isinstance(self.model, FullyShardedDataParallel):
+            return float(self.model.clip_grad_norm_(self.train["clip_norm"] or torch.inf))
+        by_mesh: dict[Any, list[torch.Tensor]] = {}
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        norms = [torch.nn.utils.get_total_norm([one.grad for one in group if one.grad is not None]) for group in by_mesh.values()]
+        total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
+        for group in by_mesh.values():
+            if self.train["clip_norm"]:
+                torch.nn.utils.clip_grads_with_norm_(group, self.train["clip_norm"], total)
+            elif self.train["clip_value"]:
+                torch.nn.utils.clip_grad_value_(group, self.train["clip_value"], foreach=False)
+        return float(total)
+
+    def step(self, number: int) -> dict[str, float]:
+        features.compile_layers(self.model, self.layer_classes, self.settings, number)
+        tokens = sum(int((row["labels"][1:] != IGNORED).sum()) for row in self._global_batch())
+        batches, total = self.micro_batches(), torch.zeros((), device=self.device)
+        for batch in batches:
+            self._syncing = batch is batches[-1]
+            with self._reducing(self._syncing or self.train["sync_each_micro_batch"]), self._split_sequence(batch):
+                loss = self.forward(batch, tokens)
+                loss.backward()
+            total += loss.detach()
+        logged = {}
+        if not self.train["optimizer_in_backward"]:
+            logged["grad_norm"] = self._clip()
+            self._apply(self.optimizers[0])
+        for scheduler in self.schedulers:
+            scheduler.step()
+        self.position += self.train["global_batch"]
+        if dist.is_initialized():
+            dist.all_reduce(total)
+        return {"loss": float(total / self.state.num_processes), **logged}
+
+
+def main() -> None:
+    job = begin()
+    loop = Loop(job)
+    audit = Audit(loop) if job.settings["side"]["checkpoint"]["audit"] else None
+    if audit:
+        audit.before_training()
+    if job.resume_from:
+        loop_checkpoint.load(job.resume_from, loop)
+    steps = [loop.step(number) for number in range(job.settings["first_step"], job.settings["last_step"] + 1)]
+    if job.saves:
+        loop_checkpoint.save(job.save_to, loop)
+    if audit:
+        audit.after_training()
+        audit.write(job.output_dir)
+    job.finish(steps)
+
+
+if __name__ == "__main__":
+    main()
