@@ -1,3 +1,3 @@
-from orchestrator.cli import main
+from orchestrator.cli import program
 
-raise SystemExit(main())
+program()

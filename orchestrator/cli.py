@@ -1,6 +1,8 @@
 """The command line, and the exit codes."""
 
 import argparse
+import contextlib
+import os
 import signal
 import sys
 import traceback
@@ -95,6 +97,15 @@ def _run(arguments: Sequence[str] | None) -> int:
 
     show_result(console, result)
     return EXIT_CODES[result.verdict]
+
+
+def program() -> NoReturn:
+    """Skips the interpreter's teardown, which takes half a second once torch has been imported."""
+    code = main()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -105,4 +105,6 @@ def epoch_order(settings: dict[str, Any], rows: int, epoch: int) -> list[int]:
     """With `data.rows` there are several epochs, and each is shuffled as the Trainer would shuffle it."""
     if not settings["side"]["data"]["rows"]:
         return list(range(rows))
-    return torch.randperm(rows, generator=torch.Generator().manual_seed(settings["side"]["train"]["seed"] + epoch)).tolist()
+    return torch.randperm(
+        rows, generator=torch.Generator().manual_seed(settings["side"]["train"]["seed"] + epoch)
+    ).tolist()

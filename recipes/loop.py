@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,12 +28,16 @@ class Loop:
         self.train, self.layout = side["train"], side["parallelism"]
         self.state = PartialState(cpu=self.settings["device"] == "cpu")
         self.device = torch.device("cpu") if self.settings["device"] == "cpu" else self.state.device
-        self.mesh = ParallelismConfig().build_device_mesh(self.device.type) if self.state.num_processes > 1 else None
+        self.mesh: Any = (
+            ParallelismConfig().build_device_mesh(self.device.type) if self.state.num_processes > 1 else None
+        )
         self.rows, self.position = build_rows(self.settings, job.folder), 0
         self._syncing = True
         self.model = self._build_model()
         self.optimizers = self._build_optimizers()
-        self.schedulers = [get_linear_schedule_with_warmup(one, self.train["warmup"], self.train["steps"]) for one in self.optimizers]
+        self.schedulers = [
+            get_linear_schedule_with_warmup(one, self.train["warmup"], self.train["steps"]) for one in self.optimizers
+        ]
         features.set_timeouts(self.settings)
         if self.layout["cp"] > 1:
             set_rotate_method(self.layout["cp_comm"])
@@ -69,7 +72,10 @@ class Loop:
 
     def _global_batch(self) -> list[Row]:
         epoch, start = divmod(self.position, len(self.rows))
-        return [self.rows[index] for index in epoch_order(self.settings, len(self.rows), epoch)[start : start + self.train["global_batch"]]]
+        return [
+            self.rows[index]
+            for index in epoch_order(self.settings, len(self.rows), epoch)[start : start + self.train["global_batch"]]
+        ]
 
     def micro_batches(self) -> list[Row]:
         """This rank's, dealt out as the Trainer deals them."""
@@ -77,7 +83,9 @@ class Loop:
         replicas = self.layout["dp_replicate"] * self.layout["dp_shard"]
         own = self.state.process_index // (self.layout["cp"] * self.layout["tp"])
         chunks = [rows[start : start + size] for start in range(own * size, len(rows), replicas * size)]
-        return [{name: torch.stack([row[name] for row in chunk]).to(self.device) for name in chunk[0]} for chunk in chunks]
+        return [
+            {name: torch.stack([row[name] for row in chunk]).to(self.device) for name in chunk[0]} for chunk in chunks
+        ]
 
     def forward(self, batch: Row, tokens: int) -> torch.Tensor:
         """Ranks average their gradients, so each multiplies its share of the loss by their number."""
@@ -95,7 +103,9 @@ class Loop:
         batch["shift_labels"] = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
         batch.setdefault("position_ids", torch.ones_like(batch["input_ids"]).cumsum(1) - 1)
         buffers = list(batch.values())
-        with context_parallel(self.mesh["cp"], buffers=buffers, buffer_seq_dims=[1] * len(buffers), no_restore_buffers=set(buffers)):
+        with context_parallel(
+            self.mesh["cp"], buffers=buffers, buffer_seq_dims=[1] * len(buffers), no_restore_buffers=set(buffers)
+        ):
             yield
 
     def _reducing(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
@@ -111,7 +121,10 @@ class Loop:
         for parameter in self.model.parameters():
             if parameter.grad is not None:
                 by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-        norms = [torch.nn.utils.get_total_norm([one.grad for one in group if one.grad is not None]) for group in by_mesh.values()]
+        norms = [
+            torch.nn.utils.get_total_norm([one.grad for one in group if one.grad is not None])
+            for group in by_mesh.values()
+        ]
         total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
         for group in by_mesh.values():
             if self.train["clip_norm"]:

@@ -26,12 +26,15 @@ def _difference(found: State, expected: State) -> str | None:
 
 
 def _gathered(model: torch.nn.Module) -> State:
-    return {name: value.clone() for name, value in get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)).items()}
+    state: State = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    return {name: value.clone() for name, value in state.items()}
 
 
 def _own_state_dict(model: torch.nn.Module) -> State:
     is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    return _gather_state_dict({name.removeprefix("module." * is_ddp): value for name, value in model.state_dict().items()})
+    return _gather_state_dict(
+        {name.removeprefix("module." * is_ddp): value for name, value in model.state_dict().items()}
+    )
 
 
 class Audit:
@@ -44,7 +47,9 @@ class Audit:
     def before_training(self) -> None:
         with torch.random.fork_rng(devices=[]):
             unsharded = load_model(self._loop.settings).state_dict()
-        self._problems["the gathered state against an unsharded model's"] = _difference(_gathered(self._loop.model), unsharded)
+        self._problems["the gathered state against an unsharded model's"] = _difference(
+            _gathered(self._loop.model), unsharded
+        )
 
     def after_training(self) -> None:
         model = self._loop.model

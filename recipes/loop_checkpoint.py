@@ -40,10 +40,12 @@ def load(folder: Path, loop: Any) -> None:
     full = _is_full(loop.settings)
     options = StateDictOptions(full_state_dict=full)
     weights, optimizer = get_state_dict(loop.model, loop.optimizers[0], options=options)
-    state = {"model": weights, "optimizer": optimizer["state"]}
+    state: dict[str, Any] = {"model": weights, "optimizer": optimizer["state"]}
     dcp.load(state, checkpoint_id=folder, no_dist=full or not torch.distributed.is_initialized())
     optimizer["state"] = state["optimizer"]
-    set_state_dict(loop.model, loop.optimizers[0], model_state_dict=state["model"], optim_state_dict=optimizer, options=options)
+    set_state_dict(
+        loop.model, loop.optimizers[0], model_state_dict=state["model"], optim_state_dict=optimizer, options=options
+    )
 
     progress = json.loads((folder / "progress.json").read_text())
     loop.position = progress["position"]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lm_model import local
 from features import layer_classes, modules_of, precision_policy
+from lm_model import local
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,7 +21,6 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.fsdp.wrap import CustomPolicy
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -79,7 +78,9 @@ def _units(model: torch.nn.Module, fsdp: dict[str, Any]) -> list[str]:
     return units
 
 
-def _fsdp1(model: torch.nn.Module, units: list[Any], mesh: DeviceMesh, settings: dict[str, Any], device: torch.device) -> torch.nn.Module:
+def _fsdp1(
+    model: torch.nn.Module, units: list[Any], mesh: DeviceMesh, settings: dict[str, Any], device: torch.device
+) -> torch.nn.Module:
     fsdp: Any = settings["side"]["fsdp"]
     policy: Any = precision_policy(settings)
     hybrid = mesh.ndim > 1
@@ -95,7 +96,9 @@ def _fsdp1(model: torch.nn.Module, units: list[Any], mesh: DeviceMesh, settings:
     )
 
 
-def _data_parallel(model: Any, units: list[Any], mesh: Any, settings: dict[str, Any], device: torch.device) -> torch.nn.Module:
+def _data_parallel(
+    model: Any, units: list[Any], mesh: Any, settings: dict[str, Any], device: torch.device
+) -> torch.nn.Module:
     fsdp, layout = settings["side"]["fsdp"], settings["side"]["parallelism"]
     if fsdp["version"] == 1:
         return _fsdp1(model, units, mesh, settings, device)
@@ -118,7 +121,9 @@ def _data_parallel(model: Any, units: list[Any], mesh: Any, settings: dict[str, 
     return replicate(model, mesh=mesh["dp_replicate"]) if layout["tp"] > 1 else DistributedDataParallel(model)
 
 
-def distribute(model: Any, mesh: Any, settings: dict[str, Any], device: torch.device, syncing: Callable[[], bool]) -> Any:
+def distribute(
+    model: Any, mesh: Any, settings: dict[str, Any], device: torch.device, syncing: Callable[[], bool]
+) -> Any:
     """`syncing` tells whether the backward pass under way is the last of its step."""
     layout, train = settings["side"]["parallelism"], settings["side"]["train"]
     per_head = _apply_tp(model, mesh["tp"], layout["tp_layers"]) if layout["tp"] > 1 else []

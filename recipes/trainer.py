@@ -75,7 +75,9 @@ class Schedule(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
         settings, layout = self.job.settings, self.job.settings["side"]["parallelism"]
         if self.fill:
-            shares = DistributedConfig(dp_replicate_size=layout["dp_replicate"], fsdp_size=layout["dp_shard"] * layout["cp"])
+            shares = DistributedConfig(
+                dp_replicate_size=layout["dp_replicate"], fsdp_size=layout["dp_shard"] * layout["cp"]
+            )
             with torch.random.fork_rng(devices=[]):
                 fill_shards(model, load_model(settings, shares).state_dict())
         features.set_timeouts(settings)
@@ -98,7 +100,9 @@ def build_trainer(job: Job) -> Trainer:
         features.convert_to_fp8(model, settings)
     schedule = Schedule(job, model, fill=empty and not job.resume_from)
     trainer = Trainer(model=model, args=arguments, train_dataset=build_rows(settings, job.folder), callbacks=[schedule])
-    if trainer.is_fsdp_enabled and any(side["fsdp"]["mixed_precision"].values()):  # accelerate's config has no keys for it
+    if trainer.is_fsdp_enabled and any(
+        side["fsdp"]["mixed_precision"].values()
+    ):  # accelerate's config has no keys for it
         trainer.accelerator.state.fsdp_plugin.mixed_precision_policy = features.precision_policy(settings)
     return trainer
 

@@ -99,7 +99,9 @@ def test_a_key_on_the_command_line_replaces_its_axis_in_a_grid():
 
 
 def test_each_point_knows_the_command_that_runs_it_alone():
-    for found in request_for("+experiment=parallelism_grid,ep_equivalence", "train.seed=1,2").points[::5]:
+    for found in request_for("+experiment=parallelism_grid,ep_equivalence,checkpoint_reshard", "train.seed=1,2").points[
+        ::5
+    ]:
         assert point(*found.overrides).candidate == found.candidate
 
 

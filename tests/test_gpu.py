@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.support import twinrun
 
@@ -29,3 +30,19 @@ def test_a_warm_start_on_cuda_matches_a_cold_one(tmp_path):
 def test_layouts_over_nccl(tmp_path):
     names = "+experiment=cp_equivalence,fsdp_equivalence,tp_equivalence,ep_equivalence"
     assert_passes_on_cuda(twinrun(tmp_path, "-m", names, "device=cuda", "train.precision=bf16"))
+
+
+@pytest.mark.gpu
+def test_fp8_uses_real_kernels_where_there_are_any(tmp_path):
+    launch = twinrun(tmp_path, "-m", "+experiment=fp8_equivalence", "parallelism.dp_shard=1", "recipe=trainer,loop")
+    assert_passes_on_cuda(launch)
+    for pair in launch.result["pairs"]:
+        assert pair["candidate"]["observed"]["fp8"]["emulated"] == (torch.cuda.get_device_capability() < (8, 9))
+
+
+@pytest.mark.gpu
+def test_compile_and_resume_on_one_gpu(tmp_path):
+    assert_passes_on_cuda(twinrun(tmp_path / "compile", "+experiment=compile_equivalence"))
+    assert_passes_on_cuda(
+        twinrun(tmp_path / "resume", "+experiment=resume_equivalence", "case=same_layout", "parallelism.dp_shard=1")
+    )

@@ -34,6 +34,7 @@ TWO_GPUS = Machine(cores=8, memory=64 * 2**30, gpus=(Gpu("0", "a"), Gpu("1", "a"
         ([CP, "candidate.parallelism.tp=2"], "cannot combine"),
         ([CP, "candidate.parallelism.dp_replicate=2"], "only when dp_shard is above 1"),
         ([CP, "model.attention=eager"], "needs model.attention=sdpa"),
+        ([CP, "model=tiny_gpt2"], "attention layers named self_attn"),
         ([CP, "train.precision=fp16"], "needs CUDA"),
         ([CP, "device=cuda"], "needs 2 GPUs and this machine has 0"),
         ([CP, "data.packing=true", "data.padding=left"], "does nothing"),

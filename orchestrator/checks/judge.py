@@ -8,8 +8,8 @@ from orchestrator.checks import noise, patterns, tensors
 from orchestrator.checks.distance import compare
 from orchestrator.checks.limits import approximate_limits, exact_limits
 from orchestrator.checks.noise import Sample
-from orchestrator.checks.proof import check_feature
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
+from orchestrator.checks.proof import check_feature
 from orchestrator.checks.restarts import check_restarts
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.series import check_series
@@ -109,7 +109,11 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
     if not failures:
         # What went wrong may lie outside the steps of training.
         other = next((check for check in checks if check.verdict == "fail"), None)
-        return Judgement("fail", f"The {other.name} check failed: {other.summary}.", diagnosis=(other.summary,)) if other else None
+        return (
+            Judgement("fail", f"The {other.name} check failed: {other.summary}.", diagnosis=(other.summary,))
+            if other
+            else None
+        )
     first = failures[0][0]
     # A wrong loss is best explained by what it does to the gradients.
     related = {first.quantity, *(("gradient",) if first.quantity == "loss" else ())}
@@ -161,7 +165,9 @@ def judge(case: Case) -> Judgement:
     ]
     if evidence:
         checks += _probe_checks(evidence, case.settings)
-        checks += filter(None, [check_clip_limit(case.baseline, case.candidate), *check_restarts(case.baseline, case.candidate)])
+        checks += filter(
+            None, [check_clip_limit(case.baseline, case.candidate), *check_restarts(case.baseline, case.candidate)]
+        )
     else:
         checks += [Check(name, "not_checked", "the probe was off") for name in _PROBED]
     checks += filter(None, [check_memory_saving(case.baseline, case.candidate, case.settings.memory_saving)])

@@ -11,7 +11,11 @@ _SLACK = {"fp32": 2e-3, "bf16": 2e-2}
 
 def check_clip_limit(baseline: Run, candidate: Run) -> Check | None:
     """Each side against its own limit, so that a fault which both share is seen too."""
-    sides = {side: run for side, run in (("baseline", baseline), ("candidate", candidate)) if run.spec["side"]["train"]["clip_norm"]}
+    sides = {
+        side: run
+        for side, run in (("baseline", baseline), ("candidate", candidate))
+        if run.spec["side"]["train"]["clip_norm"]
+    }
     largest = 0.0
     for side, run in sides.items():
         limit, slack = run.spec["side"]["train"]["clip_norm"], _SLACK[run.spec["side"]["model"]["dtype"]]
@@ -20,7 +24,9 @@ def check_clip_limit(baseline: Run, candidate: Run) -> Check | None:
             largest = max(largest, norm / limit)
             if norm > limit * (1 + slack):
                 finding = f"the {side}'s gradient norm is {norm:.4g} after clipping, above train.clip_norm={limit:g}"
-                return Check("clip_limit", "fail", f"step {step}: {finding}", {}, Divergence(step, "clipping"), (finding,))
+                return Check(
+                    "clip_limit", "fail", f"step {step}: {finding}", {}, Divergence(step, "clipping"), (finding,)
+                )
     return Check("clip_limit", "pass", f"clipped norms reach at most {largest:.1%} of the limit") if sides else None
 
 
@@ -36,4 +42,6 @@ def check_memory_saving(baseline: Run, candidate: Run, bounds: Bounds) -> Check 
         f"the peak went from {ours / 2**20:.0f} to {theirs / 2**20:.0f} MiB, which saves {saving:.2f} times "
         f"the gradients' {gradients / 2**20:.0f} MiB (asked: {low:g} to {high:g})"
     )
-    return Check("memory", "pass" if low <= saving <= high else "fail", summary, {"saving": saving, "saved_bytes": ours - theirs})
+    return Check(
+        "memory", "pass" if low <= saving <= high else "fail", summary, {"saving": saving, "saved_bytes": ours - theirs}
+    )

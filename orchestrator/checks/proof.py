@@ -7,7 +7,6 @@ from typing import Any
 from orchestrator.checks.verdict import Check
 from orchestrator.record.run import Run
 
-
 Facts = dict[str, Any]
 Claims = Iterator[tuple[str, Any, Any]]  # a setting, the value that was asked for, and the value that was seen
 

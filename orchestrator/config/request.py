@@ -92,6 +92,7 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
     ]
     return Point(
         axes={key: settings[key] for key in swept},
+        case=str(settings["case"]) if "case" in settings else None,
         config=build_config(tree),
         baseline=build_side(tree, "baseline"),
         candidate=build_side(tree, "candidate"),

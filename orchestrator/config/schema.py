@@ -265,6 +265,7 @@ class Point:
     """One pair as the user asked for it."""
 
     axes: dict[str, Any]  # the swept keys, with their values here
+    case: str | None
     config: Config
     baseline: Side
     candidate: Side

@@ -32,4 +32,9 @@ class Listener(Protocol):
 def not_started(job: Job, cause: Fault) -> Fault:
     """For a run whose predecessor failed."""
     assert job.run.after
-    return Fault("not_started", f"it resumes {job.run.after.name}, where {cause.message}", f"../{Path(job.run.after.folder).name}/{cause.log or ''}", cause.traceback)
+    return Fault(
+        "not_started",
+        f"it resumes {job.run.after.name}, where {cause.message}",
+        f"../{Path(job.run.after.folder).name}/{cause.log or ''}",
+        cause.traceback,
+    )

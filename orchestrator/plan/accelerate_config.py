@@ -4,7 +4,6 @@ from typing import Any
 
 from orchestrator.plan.spec import RunSpec
 
-
 _WRAP = {"class": "TRANSFORMER_BASED_WRAP", "size": "SIZE_BASED_WRAP", "none": "NO_WRAP"}
 
 
@@ -56,6 +55,8 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
     if spec.accelerate_fsdp:
         config["fsdp_config"] = _fsdp(spec)
     # The Trainer takes a mesh only with FSDP2.
-    if spec.world_size > 1 and (spec.side.recipe.name == "loop" or (spec.accelerate_fsdp and spec.side.fsdp.version == 2)):
+    if spec.world_size > 1 and (
+        spec.side.recipe.name == "loop" or (spec.accelerate_fsdp and spec.side.fsdp.version == 2)
+    ):
         config["parallelism_config"] = _parallelism(spec)
     return config

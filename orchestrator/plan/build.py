@@ -141,7 +141,8 @@ class _Planner:
         if baseline.spec.model.size("num_experts"):
             kinds.append(NoiseKind("ties"))
         return tuple(
-            self._add(_with_noise(baseline.spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}") for kind in kinds
+            self._add(_with_noise(baseline.spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}")
+            for kind in kinds
         )
 
     def _pair(self, point: Point) -> Pair:
@@ -158,7 +159,7 @@ class _Planner:
         self._check_fit(theirs)
         checks = point.config.checks
         level = checks.level or differences.default_level(differing, ours, theirs)
-        name = self._pair_names.unique(label(point.axes) or _candidate_label(differing))
+        name = self._pair_names.unique(label(point.axes) or point.case or _candidate_label(differing))
         baseline = self._run(ours, "baseline")
         return Pair(
             name=name,

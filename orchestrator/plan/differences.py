@@ -5,7 +5,7 @@ from typing import Any
 from orchestrator.config import trees
 from orchestrator.config.schema import Level, Side
 from orchestrator.plan.layout import legs
-from orchestrator.plan.spec import Device, RunSpec
+from orchestrator.plan.spec import RunSpec
 
 Differences = dict[str, tuple[Any, Any]]
 

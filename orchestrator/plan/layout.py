@@ -51,7 +51,10 @@ def _version_limits(side: Side) -> Iterator[str]:
             (side.train.clip_value, "clip by value (train.clip_value)"),
             (side.train.optimizer_in_backward, "do train.optimizer_in_backward"),
             (layout.world_size == 1, "shard over one rank"),
-            (fsdp.offload and side.train.grad_accum > 1 and side.train.sync_each_micro_batch, "accumulate offloaded gradients that it syncs"),
+            (
+                fsdp.offload and side.train.grad_accum > 1 and side.train.sync_each_micro_batch,
+                "accumulate offloaded gradients that it syncs",
+            ),
         ),
         2: (
             (fsdp.sharding == "none", "do fsdp.sharding=none (that is parallelism.dp_replicate)"),
@@ -79,10 +82,10 @@ def fsdp_impossibilities(side: Side) -> Iterator[str]:
     if fsdp.sharding in ("full", "none") and layout.dp_replicate > 1:
         yield f"fsdp.sharding={fsdp.sharding} cannot have parallelism.dp_replicate above 1. Use hybrid."
     if fsdp.reshard_after_forward and not reshards(fsdp):
-        yield f"fsdp.sharding={fsdp.sharding} never reshards after the forward pass. Leave fsdp.reshard_after_forward out."
+        yield f"fsdp.sharding={fsdp.sharding} never reshards. Leave fsdp.reshard_after_forward out."
     if fsdp.wrap_classes is not None and (fsdp.wrap != "class" or not fsdp.wrap_classes):
         yield "fsdp.wrap_classes needs fsdp.wrap=class, and at least one class."
     if (fsdp.wrap == "size") != (fsdp.wrap_min_params is not None):
         yield "fsdp.wrap=size and fsdp.wrap_min_params need each other."
     if fsdp.mixed_precision.param not in (None, "fp32", side.train.precision):
-        yield f"fsdp.mixed_precision.param={fsdp.mixed_precision.param} computes in that type. Set train.precision to it."
+        yield f"fsdp.mixed_precision.param={fsdp.mixed_precision.param} needs the same train.precision."

@@ -15,14 +15,20 @@ def _trainer(spec: RunSpec) -> Iterator[str]:
         (loads_sharded and side.fsdp not in (Fsdp(), Fsdp(version=2)), "combine fsdp options with tp or ep"),
         (loads_sharded and side.checkpoint.at, "resume under tp or ep"),
         (side.fsdp.version == 1 and layout.dp_replicate > 1, "choose the mesh of hybrid FSDP1"),
-        (side.fsdp.wrap == "none" and side.fsdp.version == 2, "do fsdp.wrap=none under FSDP2"),
-        (side.fsdp.wrap != "class" and train.activation_checkpointing, "checkpoint activations without fsdp.wrap=class"),
+        (side.fsdp.wrap != "class" and side.fsdp.version == 2, f"do fsdp.wrap={side.fsdp.wrap} under FSDP2"),
+        (
+            side.fsdp.wrap != "class" and train.activation_checkpointing,
+            "checkpoint activations without fsdp.wrap=class",
+        ),
         (train.clip_value, "do train.clip_value"),
         (train.checkpoint_classes, "do train.checkpoint_classes"),
         (train.optimizer_in_backward, "do train.optimizer_in_backward"),
         (side.checkpoint.audit, "do checkpoint.audit"),
         (spec.previous and spec.previous.side.fsdp.version != side.fsdp.version, "resume under another fsdp.version"),
-        (spec.previous and spec.previous.side.fsdp.state_dict_type != side.fsdp.state_dict_type, "change fsdp.state_dict_type"),
+        (
+            spec.previous and spec.previous.side.fsdp.state_dict_type != side.fsdp.state_dict_type,
+            "change fsdp.state_dict_type",
+        ),
     ):
         if asked:
             yield f"The Trainer cannot {what}. Use recipe=loop."

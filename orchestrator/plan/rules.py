@@ -86,10 +86,20 @@ def _options(spec: RunSpec) -> Iterator[str]:
         (layout.cp > 1, "parallelism.cp", not train.compile, "train.compile=false"),
         (compile_options, "A compile option", train.compile, "train.compile=true"),
         (train.compile, "train.compile_from_step", train.compile_from_step <= train.steps, "that many train.steps"),
-        (train.checkpoint_classes, "train.checkpoint_classes", train.activation_checkpointing, "activation checkpointing"),
+        (
+            train.checkpoint_classes,
+            "train.checkpoint_classes",
+            train.activation_checkpointing,
+            "activation checkpointing",
+        ),
         (train.clip_value, "train.clip_value", not train.clip_norm, "train.clip_norm=0"),
         (train.sync_each_micro_batch, "train.sync_each_micro_batch", train.grad_accum > 1, "train.grad_accum above 1"),
-        (train.sync_each_micro_batch, "train.sync_each_micro_batch", layout.data_ranks * layout.cp > 1, "data parallelism"),
+        (
+            train.sync_each_micro_batch,
+            "train.sync_each_micro_batch",
+            layout.data_ranks * layout.cp > 1,
+            "data parallelism",
+        ),
         (train.process_group_timeout, "train.process_group_timeout", layout.world_size > 1, "more than one rank"),
         (side.checkpoint.saved_by or side.checkpoint.audit, "A checkpoint option", side.checkpoint.at, "checkpoint.at"),
         (side.checkpoint.at, "checkpoint.at", max(side.checkpoint.at or [0]) < train.steps, "steps below train.steps"),
@@ -99,7 +109,10 @@ def _options(spec: RunSpec) -> Iterator[str]:
             yield f"{key} needs {needed}."
     if layout.cp > 1 and layout.dp_replicate > 1 and layout.dp_shard == 1:
         yield "accelerate combines parallelism.cp with dp_replicate only when dp_shard is above 1. Use dp_shard."
-    for key, names in (("fsdp.wrap_classes", side.fsdp.wrap_classes), ("train.checkpoint_classes", train.checkpoint_classes)):
+    for key, names in (
+        ("fsdp.wrap_classes", side.fsdp.wrap_classes),
+        ("train.checkpoint_classes", train.checkpoint_classes),
+    ):
         for name in set(names or ()) - spec.architecture.classes - _TORCH_LAYERS:
             yield f"{key}: this model has no class {name}. {suggest(name, spec.architecture.classes)}"
 

@@ -62,7 +62,9 @@ class RunSpec:
     def accelerate_fsdp(self) -> bool:
         """With tp or ep, the Trainer's model is sharded as it is loaded, and accelerate's FSDP must stay off."""
         layout = self.side.parallelism
-        return self.side.fsdp.version is not None and (self.side.recipe.name != "trainer" or layout.tp == layout.ep == 1)
+        return self.side.fsdp.version is not None and (
+            self.side.recipe.name != "trainer" or layout.tp == layout.ep == 1
+        )
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:

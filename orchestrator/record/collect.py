@@ -56,7 +56,9 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         losses=before.losses + losses,
         grad_norms=before.grad_norms + grad_norms,
         observed=observed,
-        earlier=[*before.earlier, {"spec": before.spec, "observed": before.observed}] if spec["previous_folder"] else [],
+        earlier=[*before.earlier, {"spec": before.spec, "observed": before.observed}]
+        if spec["previous_folder"]
+        else [],
         audit=before.audit | {f"{name}, after step {spec['last_step']}": problem for name, problem in audit.items()},
         probed_steps=before.probed_steps + steps if spec["probe"] else 0,
         seconds=seconds,

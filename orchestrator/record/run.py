@@ -10,7 +10,15 @@ from typing import Any, Literal
 from orchestrator.record import files
 
 FaultKind = Literal[
-    "python_error", "out_of_memory", "dead_rank", "timeout", "hang", "port_taken", "disk_full", "bad_record", "not_started"
+    "python_error",
+    "out_of_memory",
+    "dead_rank",
+    "timeout",
+    "hang",
+    "port_taken",
+    "disk_full",
+    "bad_record",
+    "not_started",
 ]
 
 
@@ -84,7 +92,10 @@ def open_run(folder: Path) -> Run:
             fault=fault,
             losses=[] if fault else _floats(files.read_json(folder / files.LOSSES)),
             grad_norms=_floats(manifest["grad_norms"]),
-            **{key: manifest[key] for key in ("key", "observed", "earlier", "audit", "probed_steps", "seconds", "cacheable")},
+            **{
+                key: manifest[key]
+                for key in ("key", "observed", "earlier", "audit", "probed_steps", "seconds", "cacheable")
+            },
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadRecord(f"{folder} holds no readable run ({error})") from None

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -53,7 +52,10 @@ def _layout(model: ModelView) -> dict[str, Any]:
 
 def _local_bytes(model: ModelView) -> int:
     holders = {parameter.holder for parameter in model.parameters.values() if parameter.holder.requires_grad}
-    return sum((holder.to_local() if isinstance(holder, DTensor) else holder).numel() * holder.element_size() for holder in holders)
+    return sum(
+        (holder.to_local() if isinstance(holder, DTensor) else holder).numel() * holder.element_size()
+        for holder in holders
+    )
 
 
 def _describe(model: ModelView) -> dict[str, Any]:
@@ -100,7 +102,10 @@ class Facts:
     def computed_on(self, device: torch.device) -> None:
         """Where the model's output is. Offloaded parameters are elsewhere."""
         if "device" not in self._model:
-            self._model |= {"device": device.type, "group_timeouts": fsdp_state.group_timeouts(torch.device(device.type))}
+            self._model |= {
+                "device": device.type,
+                "group_timeouts": fsdp_state.group_timeouts(torch.device(device.type)),
+            }
 
     def ring(self, size: int, method: str) -> None:
         self.counts["ring_attention_calls"] += 1

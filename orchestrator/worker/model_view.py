@@ -71,7 +71,9 @@ class ModelView:
         wrapped = _wrapper_fields(module)
         if not wrapped:
             self.module_names.setdefault(module, ".".join(path))
-        own = {field: found for field, found in module._parameters.items() if found is not None and field != "_flat_param"}
+        own = {
+            field: found for field, found in module._parameters.items() if found is not None and field != "_flat_param"
+        }
         for field, found in (own | self._flat.get(module, {})).items():
             self._add(".".join((*path, field)), found)
         for field, child in module._modules.items():

@@ -153,7 +153,7 @@ class Tracker:
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if self._model is None:
-            return  # loading a checkpoint may step an optimizer, to create its state
+            return
         self.facts.seen["optimizers"].add(type(optimizer).__name__.lower())
         self.facts.counts["optimizer_steps_in_backward"] += module_calls.in_backward()
         first_use = optimizer not in self._optimizers

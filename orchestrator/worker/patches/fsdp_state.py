@@ -74,5 +74,9 @@ def reduces_gradients(root: torch.nn.Module) -> bool:
 def group_timeouts(device: torch.device) -> list[float]:
     """In seconds, over every process group."""
     groups = find("torch.distributed.distributed_c10d", "_world.pg_map") if dist.is_initialized() else ()
-    options = (getattr(group._get_backend(device), "options", None) for group in groups if device.type in {own.type for own in group._device_types})
+    options = (
+        getattr(group._get_backend(device), "options", None)
+        for group in groups
+        if device.type in {own.type for own in group._device_types}
+    )
     return sorted({found._timeout.total_seconds() for found in options if found})

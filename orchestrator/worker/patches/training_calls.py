@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from orchestrator.worker.patches import around
+from orchestrator.worker.patches import around, state_creation
 
 # accelerate and the Trainer take the norm themselves and then call `clip_grads_with_norm_`.
 _CLIP_FUNCTIONS = (
@@ -37,5 +37,6 @@ def watch(
     around("torch", "Tensor.backward", backward)
     for module, name in _CLIP_FUNCTIONS:
         around(module, name, clip)
-    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: before_step(optimizer))
-    register_optimizer_step_post_hook(lambda optimizer, args, kwargs: after_step(optimizer))
+    creating_state = state_creation.watch()
+    register_optimizer_step_pre_hook(lambda optimizer, *_: None if creating_state() else before_step(optimizer))
+    register_optimizer_step_post_hook(lambda optimizer, *_: None if creating_state() else after_step(optimizer))

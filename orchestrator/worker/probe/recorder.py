@@ -34,7 +34,11 @@ class Recorder:
         self._begin_step()
         self._take_weights(model.parameters)
         described = {
-            name: {"shape": list(found.shape), "dtype": dtype_name(found.dtype), "trainable": found.holder.requires_grad}
+            name: {
+                "shape": list(found.shape),
+                "dtype": dtype_name(found.dtype),
+                "trainable": found.holder.requires_grad,
+            }
             for name, found in model.parameters.items()
         }
         self._write(0, self._table("weights"), {"parameters": described, "aliases": model.aliases})
@@ -82,7 +86,9 @@ class Recorder:
 
     def _take_weights(self, names: Iterable[str]) -> None:
         with _aside():
-            self._parts["weights"] |= {name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names}
+            self._parts["weights"] |= {
+                name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names
+            }
 
     def before_clipping(self) -> None:
         self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
@@ -129,7 +135,9 @@ class Recorder:
             for name, parameter in self._model.parameters.items():
                 for key, value in states.get(parameter.holder, {}).items():
                     if value is not None:
-                        found.setdefault(key, {})[name] = summarise(parameter.state(torch.as_tensor(value)), hashed=True)
+                        found.setdefault(key, {})[name] = summarise(
+                            parameter.state(torch.as_tensor(value)), hashed=True
+                        )
         tensors = {field: value for key in found for field, value in self._table(key, found[key]).items()}
         self._write(moment, tensors, {"keys": sorted(found)})
 

@@ -55,7 +55,7 @@ def _region(shape: tuple[int, ...], axes: tuple[tuple[Any, int, int], ...]) -> R
 def _pieces(local: torch.Tensor, shape: tuple[int, ...], region: Region) -> Iterator[tuple[int, torch.Tensor]]:
     """Stretches of the whole flattened tensor, a few rows at a time, with zeros where other ranks' columns are."""
     width = math.prod(shape[1:])
-    step = max(1, 16 * block_size(local.device) // max(1, width))
+    step = max(1, 4 * block_size(local.device) // max(1, width))
     for local_start, global_start, length in region.spans[0]:
         for done in range(0, length, step):
             rows = local[local_start + done : local_start + min(done + step, length)]

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 BUCKETS = 509  # a prime, so that a column of a matrix spreads over all of them
 _ROW = BUCKETS * 127
+_TABLE = 256
 
 
 def mix(values: torch.Tensor) -> torch.Tensor:
@@ -25,18 +26,22 @@ def mix(values: torch.Tensor) -> torch.Tensor:
     return (values ^ (values >> 32)) * 0x369DEA0F31A53F85
 
 
-def key_signs(keys: torch.Tensor, buckets: int) -> torch.Tensor:
-    """A row of signs for each key."""
-    hashed = mix(mix(keys)[:, None] + torch.arange(buckets, device=keys.device))
-    return (hashed >> 63).float().mul_(2).add_(1)
-
-
 @functools.lru_cache(maxsize=64)
+def _signs(start: int, count: int, device: torch.device) -> torch.Tensor:
+    return (mix(torch.arange(start, start + count, device=device)) >> 63).float().mul_(2).add_(1)
+
+
 def _column_signs(count: int, device: torch.device) -> torch.Tensor:
-    return key_signs(torch.tensor([-1], device=device), count)[0]
+    return _signs(2**40, count, device)
 
 
-@functools.lru_cache(maxsize=64)
+def key_signs(keys: torch.Tensor, buckets: int) -> torch.Tensor:
+    """A row of signs for each key: the product of two rows of a table, which is far cheaper than hashing each."""
+    table, hashed = _signs(0, 2 * _TABLE * buckets, keys.device).view(2, _TABLE, buckets), mix(keys)
+    return table[0, (hashed >> 48) % _TABLE] * table[1, (hashed >> 32) % _TABLE]
+
+
+@functools.lru_cache(maxsize=256)
 def _row_keys(first: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     rows = torch.arange(first, first + count, device=device)
     return key_signs(rows, BUCKETS), mix(rows) | 1
@@ -49,7 +54,7 @@ def _column_multipliers(device: torch.device) -> torch.Tensor:
 
 def block_size(device: torch.device) -> int:
     """Elements to work on at once: what fits a CPU's cache, or enough to be worth a GPU kernel."""
-    return _ROW * (2 if device.type == "cpu" else 128)
+    return _ROW * (16 if device.type == "cpu" else 128)
 
 
 def _fold(signed: torch.Tensor, buckets: int, first_bucket: int = 0) -> torch.Tensor:
@@ -61,7 +66,7 @@ def _fold(signed: torch.Tensor, buckets: int, first_bucket: int = 0) -> torch.Te
 def sketch_rows(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
     """The sketch of a matrix whose rows carry the given signs. A row whose signs are zero is left out."""
     columns = _column_signs(rows.shape[1], rows.device)
-    blocks = rows.split(max(1, 4 * block_size(rows.device) // rows.shape[1]))
+    blocks = rows.split(max(1, block_size(rows.device) // rows.shape[1]))
     folded = torch.cat([_fold(block.float() * columns, signs.shape[1]) for block in blocks])
     return (folded * signs).where(signs != 0, 0.0).sum(0, dtype=torch.float64)
 
