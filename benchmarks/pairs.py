@@ -18,4 +18,7 @@ def launch_pairs(name: str, pairs: Mapping[str, Sequence[str]], shared: Sequence
         dataclasses.replace(request.points[0], axes={"case": case})
         for case, request in zip(pairs, requests, strict=True)
     )
-    return launch(dataclasses.replace(requests[0], name=name, points=points), make_console())
+    result = launch(dataclasses.replace(requests[0], name=name, points=points), make_console())
+    if result is None:
+        raise SystemExit("A benchmark waits for its runs: leave launcher.detach out.")
+    return result

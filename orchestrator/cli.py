@@ -2,23 +2,33 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from orchestrator.errors import UsageError, suggest
+from orchestrator.errors import Stopped, UsageError, suggest
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from orchestrator.report.result import Result
 
 USAGE, NO_VERDICT, INTERRUPTED = 2, 3, 130
+_GO_ON = "The same command will run only what is missing."
 _COMMANDS = {
     "list": "the experiments, a line each",
     "plan": "show what would run and write its config files; start nothing",
+    "status": "DIR: look at an earlier launch",
+    "collect": "DIR: finish an earlier launch, and judge it",
+    "cancel": "DIR: stop an earlier launch's jobs",
 }
 _EPILOG = """commands:
-  (none)  plan, launch, judge, report
+  (none)   plan, launch, judge, report
 {commands}
 
 examples:
@@ -30,7 +40,7 @@ examples:
 Top-level keys describe both sides; baseline.KEY and candidate.KEY set one. `--cfg job` shows every key.
 `python launch.py` and `twinrun` are the same program.
 
-exit codes: 0 pass, 1 fail, 2 bad config or usage, 3 no verdict, 130 interrupted
+exit codes: 0 pass, 1 fail, 2 bad config or usage, 3 no verdict, 4 pending (status), 130 interrupted
 """
 
 
@@ -44,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="twinrun",
         usage="%(prog)s [COMMAND] [FLAG ...] [KEY=VALUE ...]",
         description="Trains with and without a feature, and says whether and where the two runs differ.",
-        epilog=_EPILOG.format(commands="\n".join(f"  {name:<8}{text}" for name, text in _COMMANDS.items())),
+        epilog=_EPILOG.format(commands="\n".join(f"  {name:<9}{text}" for name, text in _COMMANDS.items())),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -67,17 +77,47 @@ def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
     return words[0], words[1:]
 
 
+def _show(result: "Result", console: "Console") -> int:
+    from orchestrator.report.result import EXIT_CODES
+    from orchestrator.report.terminal import show_result
+
+    show_result(console, result)
+    return EXIT_CODES[result.verdict]
+
+
+def _run_later(command: str, words: list[str]) -> int:
+    from orchestrator.launch import later
+    from orchestrator.report.console import make_console
+    from orchestrator.report.result import EXIT_CODES
+
+    if len(words) != 1:
+        raise UsageError(f"`{command}` takes one folder: a launch's output_dir.")
+    folder, console = Path(words[0]).expanduser(), make_console()
+    if command == "status":
+        return EXIT_CODES[later.status(folder, console)]
+    if command == "cancel":
+        _show(later.cancel(folder, console), console)
+        return 0
+    return _show(later.collect(folder, console), console)
+
+
+def _program(config_dir: Path | None) -> tuple[str, ...]:
+    program = ("python", sys.argv[0]) if Path(sys.argv[0]).name == "launch.py" else ("twinrun",)
+    return (*program, "--config-dir", str(config_dir)) if config_dir else program
+
+
 def _run(arguments: Sequence[str] | None) -> int:
     options = _parser().parse_intermixed_args(arguments)
     command, words = _split_command(options.words)
     # Imported here, so that --help answers at once.
+    if command in ("status", "collect", "cancel"):
+        return _run_later(command, words)
     from orchestrator.config.catalog import Catalog
     from orchestrator.config.overrides import parse_overrides
     from orchestrator.config.request import build_request
     from orchestrator.launch.pipeline import launch, plan_only
     from orchestrator.plan.write import to_yaml
     from orchestrator.report.console import make_console, print_rows
-    from orchestrator.report.result import EXIT_CODES
 
     catalog, console = Catalog(options.config_dir), make_console()
     if command == "list":
@@ -92,11 +132,12 @@ def _run(arguments: Sequence[str] | None) -> int:
     if command == "plan":
         plan_only(request, console)
         return 0
-    result = launch(request, console, ("--config-dir", str(options.config_dir)) if options.config_dir else ())
-    from orchestrator.report.terminal import show_result
+    result = launch(dataclasses.replace(request, program=_program(options.config_dir)), console)
+    return _show(result, console) if result else 0
 
-    show_result(console, result)
-    return EXIT_CODES[result.verdict]
+
+def _stop(*_: object) -> NoReturn:
+    raise Stopped
 
 
 def program() -> NoReturn:
@@ -112,14 +153,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Python's own exit code for an uncaught exception is 1, which would read as `fail`."""
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
-            signal.signal(stop, signal.default_int_handler)
+            signal.signal(stop, _stop)
     try:
         return _run(arguments)
     except UsageError as error:
         print(f"twinrun: {error}", file=sys.stderr)
         return USAGE
-    except KeyboardInterrupt:
-        print("\ntwinrun: interrupted. The same command will run only what is missing.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        with contextlib.suppress(OSError):  # the terminal may have gone
+            print(f"\ntwinrun: interrupted. {str(stop) or _GO_ON}", file=sys.stderr)
         return INTERRUPTED
     except OSError as error:
         print(f"twinrun: no verdict: {error}", file=sys.stderr)

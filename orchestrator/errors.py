@@ -14,3 +14,7 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     if nearest := difflib.get_close_matches(name.lower(), spelt, n=1, cutoff=0.6):
         return f"Did you mean {prefix}{spelt[nearest[0]]}?"
     return f"Choose from: {', '.join(spelt.values())}."
+
+
+class Stopped(KeyboardInterrupt):
+    """The launcher was told to end by something other than Ctrl-C. Its message says how to go on."""

@@ -64,7 +64,9 @@ def test_the_key_follows_the_hardware(monkeypatch):
         ("model.safetensors", ["model.path='{}'"]),
         ("train.py", ["recipe.path='{}/train.py'"]),
         ("neighbour.py", ["recipe.path='{}/train.py'"]),
-        ("named.cfg", ["recipe.path='{}/train.py'", "recipe.args=['--settings={}/named.cfg']"]),
+        ("beside.yaml", ["recipe.path='{}/train.py'"]),
+        ("package/rows.bin", ["recipe.path='{0}/train.py'", "recipe.args=['{0}/package']"]),
+        ("named.bin", ["recipe.path='{}/train.py'", "recipe.args=['--settings={}/named.bin']"]),
         ("neighbour.py", ["env.PYTHONPATH='{}'"]),
         ("package/table.json", ["env.PYTHONPATH='{}'"]),
     ],
@@ -131,12 +133,15 @@ def test_two_launches_share_a_cache_and_later_ones_reuse_it(tmp_path):
     assert Launch(0, "", tmp_path / "a").result["verdict"] == "pass"
 
 
-def test_a_run_whose_code_was_edited_meanwhile_is_not_kept(tmp_path):
-    script = tmp_path / "code" / "edits_itself.py"
+@pytest.mark.parametrize(
+    "deed", ["pathlib.Path(__file__).touch()", "sys.path.append(f'{sys.path[1]}/..'); import outside"]
+)
+def test_a_run_whose_code_was_edited_or_lies_outside_the_key_is_not_kept(tmp_path, deed):
+    script = tmp_path / "code" / "train.py"
     script.parent.mkdir()
+    (tmp_path / "outside.py").touch()
     script.write_text(
-        f"import pathlib, sys\nsys.path.insert(0, {str(ROOT / 'recipes')!r})\nimport trainer\n"
-        "trainer.main()\npathlib.Path(__file__).touch()\n"
+        f"import pathlib, sys\nsys.path.insert(0, {str(ROOT / 'recipes')!r})\nimport trainer\ntrainer.main()\n{deed}\n"
     )
     launch = twinrun(tmp_path / "out", *QUICK, setting("candidate.recipe.path", script), "checks.level=approximate")
     assert launch.code == 0, launch.text

@@ -57,6 +57,7 @@ SABOTAGED = {
     "moments_dropped": (RESHARD, "fail", "optimizer's exp_avg_sq"),
     "state_emptied": (RESHARD, "fail", "is empty after loading"),
     "state_dict_lies": (RESHARD, "fail", "state_dict() against get_model_state_dict"),
+    "nothing_to_save": (RESHARD, "error", "no state to save"),
     "position_lost": ((*RESUME, "recipe=loop"), "fail", "the batches differ from step 7"),
     "scheduler_lost": ((*RESUME, "recipe=trainer"), "fail", "the learning rate is"),
     "checkpoint_cut": ((*RESUME, "recipe=loop"), "error", "is partial"),
@@ -70,7 +71,12 @@ SABOTAGED = {
 SABOTAGE = SCRIPTS / "sabotage.py"
 OTHERS = {
     "no layer to convert": (*FP8, "model=mlp", "model.overrides.width=24"),
-    "nothing to save": (*RESUME, "recipe=loop", "train.optimizer=sgd"),
+    "sharded FSDP1 under the Trainer": (
+        "parallelism.dp_shard=2",
+        "fsdp.version=1",
+        "candidate.checkpoint.at=[1]",
+        "train.steps=2",
+    ),
     "neither side clips": (
         *OPTIONS,
         "case=clip_by_norm",
@@ -116,7 +122,7 @@ def test_a_planted_fault_does_not_pass(judged, how):
     ("name", "verdict", "words"),
     [
         ("no layer to convert", "error", "parallelism.fp8 was to be on"),
-        ("nothing to save", "error", "no state to save"),
+        ("sharded FSDP1 under the Trainer", "fail", "is empty after loading"),
         ("neither side clips", "fail", "after clipping, above train.clip_norm=0.1"),
     ],
 )
@@ -159,6 +165,15 @@ def test_a_shipped_grid_passes(tmp_path, name, passes, own_check):
         (["candidate.parallelism.fp8_scaling=rowwise"], "needs parallelism.fp8=true"),
         ([*FP8, "fsdp.version=1", "candidate.parallelism.fp8_all_gather=true"], "needs fsdp.version=2"),
         ([*IN_BACKWARD, "train.clip_norm=1"], "never holds all gradients"),
+        (["parallelism.dp_shard=2", "candidate.fsdp.state_dict_type=full"], "needs checkpoint.at"),
+        (["train.args.optim=adamw_torch", "candidate.train.optimizer=sgd"], "train.args.optim needs"),
+        (["candidate.train.args.ddp_bucket_cap_mb=1"], "several ranks"),
+        (["candidate.model.overrides.use_cache=true"], "no effect"),
+        (["candidate.model.config.rms_norm_epss=0.1"], "Did you mean rms_norm_eps"),
+        (["model.path=some/model", "candidate.model.config.vocab_size=9"], "Use model.overrides"),
+        (["candidate.train.grad_accum=2", "candidate.model.overrides.attention_dropout=0.5"], "differ in dropout"),
+        ([*RESUME, "recipe=loop", "train.optimizer=sgd"], "an optimizer that has state"),
+        (["+experiment=cp_equivalence", "+experiment=tp_equivalence"], "more than once"),
         (["candidate.checkpoint.at=[10]"], "steps below train.steps"),
         (["candidate.checkpoint.saved_by.parallelism.dp_shardd=2"], "Did you mean"),
         (["candidate.recipe=loop", "train.args.weight_decay=0.1"], "recipe=loop cannot honour train.args"),

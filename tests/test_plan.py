@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import yaml
 
 from orchestrator.cli import main
 from orchestrator.errors import UsageError
+from orchestrator.launchers.slurm.batches import group
 from orchestrator.plan.accelerate_config import accelerate_config
 from orchestrator.plan.interpreter import Interpreter
 from orchestrator.plan.machine import Gpu, Machine
@@ -42,6 +44,12 @@ TWO_GPUS = Machine(cores=8, memory=64 * 2**30, gpus=(Gpu("0", "a"), Gpu("1", "a"
         ([CP, "model.overrides.num_layerz=1"], "no such field"),
         ([CP, "model.overrides.num_hidden_layers=0"], "above 0"),
         ([CP, "model.overrides.model_type=lama"], "no model_type 'lama'"),
+        ([CP, "model.overrides.num_key_value_heads=3"], "must divide its 8 attention heads"),
+        ([CP, "model.overrides.attention_dropout=abc"], "should be a number"),
+        ([CP, "launcher.partition=gpu"], "Add launcher=slurm"),
+        ([CP, "launcher=slurm", "launcher.time=soon"], "give minutes"),
+        ([CP, "launcher=slurm", "launcher.start=warm"], "for launcher=local"),
+        ([CP, "launcher=slurm", "launcher.sbatch.array=1"], "twinrun's own"),
         ([CP, "data.path=nowhere.txt"], "no such file"),
         ([CP, "recipe.path=nowhere.py"], "no such file"),
         ([CP, "python=/no/python"], "no such program"),
@@ -68,6 +76,14 @@ def test_a_sweep_skips_what_cannot_exist_and_shares_its_baseline():
 def test_a_point_that_does_not_fit_is_an_error_and_not_skipped():
     plan = plan_for("candidate.parallelism.dp_replicate=2,4096", "train.global_batch=4096")
     assert plan.points[1].verdict == "error"
+    assert plan_for(CP, "train.precision=fp32,fp16").points[1].verdict == "error"
+
+
+def test_a_plans_folder_is_replaced_only_while_it_holds_nothing_else(tmp_path):
+    arguments = ["plan", CP, setting("output_dir", tmp_path)]
+    assert [main(arguments), main(arguments)] == [0, 0]
+    (tmp_path / "runs/baseline/losses.json").write_text("[1.0]")
+    assert (main(arguments), (tmp_path / "runs/baseline/losses.json").exists()) == (2, True)
 
 
 def test_a_sweep_of_tolerances_trains_nothing_twice():
@@ -109,6 +125,8 @@ def test_dropout_goes_off_only_where_masks_cannot_match(override, kept):
     [
         ("candidate.parallelism.cp=2", "rounding"),
         ("candidate.train.precision=bf16", "approximate"),
+        ("candidate={parallelism:{dp_shard:2},fsdp:{mixed_precision:{reduce:bf16}}}", "approximate"),
+        ("candidate={parallelism:{dp_shard:2},fsdp:{mixed_precision:{reduce:fp32}}}", "rounding"),
         ("candidate.train.activation_checkpointing=true", "exact"),
     ],
 )
@@ -174,3 +192,29 @@ def test_a_model_folder_needs_a_config_and_weights(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(UsageError, match="no weights"):
         plan_for(CP, setting("model.path", tmp_path))
+
+
+def test_plan_writes_batch_scripts_and_their_cost_with_no_slurm(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Interpreter, "has_cuda", True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "launcher").mkdir()
+    (tmp_path / "launcher/site.yaml").write_text(
+        "name: slurm\ntime: 1:30:00\ngpus_per_node: 2\naccount: lab\nsetup: [module load cuda]\n"
+        "sbatch: {requeue: null, ntasks_per_node: false, exclusive: true}\n"
+    )
+    arguments = ["plan", "--config-dir", str(tmp_path), "launcher=site", "candidate.parallelism.cp=4"]
+    assert main([*arguments, setting("output_dir", tmp_path / "out")]) == 0
+    assert "5 jobs in 2 scripts, at most 12 GPU-hours" in capsys.readouterr().out  # (4 x 1 + 4) GPUs for 1.5 hours
+    small, large = ((tmp_path / f"out/slurm/batch-{number}.sh").read_text().splitlines() for number in (1, 2))
+    assert {"#SBATCH --array=0-3", "#SBATCH --gpus-per-node=1", "#SBATCH --nodes=1"} <= set(small)
+    assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=2", "#SBATCH --time=1:30:00", "#SBATCH --exclusive"} <= set(
+        large
+    )
+    assert "module load cuda" in large and not re.search("requeue|ntasks|wckey", " ".join(large))
+    assert main([*arguments[1:], setting("output_dir", tmp_path / "run")]) == 2
+    assert "needs sbatch" in capsys.readouterr().err
+
+
+def test_arrays_are_split_for_the_cap_on_jobs_in_flight():
+    plan = plan_for("launcher=slurm", "launcher.max_jobs=6", "candidate.train.seed=range(1,11)", "checks.level=exact")
+    assert [len(batch.jobs) for batch in group(list(plan.runs), plan.launcher, array_limit=1000)] == [3, 3, 3, 2]

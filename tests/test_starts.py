@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.launchers.local.cold import exits_in_log
+from orchestrator.launchers.faults import exits_in_log
 from orchestrator.launchers.local.resources import Resources
 from orchestrator.plan.footprint import host_memory
 from orchestrator.plan.interpreter import Interpreter

@@ -92,5 +92,11 @@ def context_findings(quantity: str, baseline: Spec, candidate: Spec) -> Iterator
         dropout = [key for key, value in candidate["model"]["config"].items() if "drop" in key and value]
         cause = f"draws new dropout masks ({', '.join(dropout)})" if dropout else "differs from the first"
         yield f"likely cause: the forward pass agrees, so the one that activation checkpointing recomputes {cause}"
+    sharded_fsdp1 = sides[1]["fsdp"]["version"] == 1 and sides[1]["fsdp"]["state_dict_type"] == "sharded"
+    if quantity == "checkpoint" and sharded_fsdp1 and sides[1]["recipe"]["name"] == "trainer":
+        yield (
+            "likely cause: accelerate loads a sharded FSDP1 checkpoint into a fresh optimizer's state dict, "
+            "which is empty; fsdp.state_dict_type=full is not affected"
+        )
     if quantity == "loss":
         yield "the model's outputs agree, so look at how the loss is normalised and how the labels are aligned"

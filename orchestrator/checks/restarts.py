@@ -16,9 +16,7 @@ def _check_restart(run: Run, step: int) -> Check:
         return Check("checkpoint", "fail", finding, {}, Divergence(step + 1, "checkpoint", tensor), (finding,))
 
     if not saved.notes["keys"]:
-        return Check(
-            "checkpoint", "error", f"the optimizer had no state to save at step {step}. Use train.optimizer=adamw"
-        )
+        return Check("checkpoint", "error", f"the optimizer had no state to save at step {step}")
     for key in ("weights", *saved.notes["keys"]):
         if key != "weights" and key not in loaded.notes["keys"]:
             return failure(f"the optimizer's {key} was saved at step {step}, and is empty after loading")

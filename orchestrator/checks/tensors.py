@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -67,14 +68,22 @@ def _success(name: str, evidence: Evidence, quantity: str) -> Check:
     used = (distance.error / limit).where(judged & (distance.error > 0), -1.0).where(judged, -2.0)
     step, column = divmod(int(used.argmax()), used.shape[1])
     relative, count = float(distance.relative[step, column]), int(judged.any(0).sum())
-    details = {"tensors": count, "closest_to_limit": distance.names[column], "relative_error": relative}
+    details: dict[str, Any] = {"tensors": count, "closest_to_limit": distance.names[column], "relative_error": relative}
     details["share_of_limit"] = max(0.0, float(used[step, column]))
     tensors = f"{count} tensors, " if quantity != "output" else ""
     if evidence.limits.bits or not distance.error[judged].any():
         return Check(name, "pass", f"{tensors}equal", details)
     if evidence.level == "approximate":
         details["sqnr_db"] = decibels(relative)
-        return Check(name, "pass", f"{tensors}lowest SQNR {decibels(relative):.1f} dB", details)
+        details["not_judged"] = [
+            found for found, left in zip(distance.names, (distance.compared & ~judged)[0], strict=True) if left
+        ]
+        left_out = (
+            f"; not judged, as zero at the start or in gradient: {', '.join(details['not_judged'][:3])}"
+            if details["not_judged"]
+            else ""
+        )
+        return Check(name, "pass", f"{tensors}lowest SQNR {decibels(relative):.1f} dB{left_out}", details)
     return Check(
         name, "pass", f"{tensors}at most {details['share_of_limit']:.0%} of the limit (error {relative:.1e})", details
     )

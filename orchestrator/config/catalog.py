@@ -23,6 +23,8 @@ from orchestrator.textfile import read_text
 
 PRESET_GROUPS = ("model", "data", "recipe", "launcher")
 GROUPS = ("experiment", *PRESET_GROUPS)
+# YAML would read `time: 2:00:00` as the number 7200, which SLURM takes for minutes.
+_CLOCK_TIME = re.compile(r"(\btime: +)(\d+(?::\d\d){1,2})\b")
 
 
 def _files(root: Path, group: str) -> dict[str, Path]:
@@ -96,5 +98,5 @@ class Catalog:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     header = "# @package _global_\n" if group == "experiment" else ""
                     with contextlib.suppress(UsageError):  # an unreadable file matters only when it is chosen
-                        copy.write_text(header + read_text(path), encoding="utf-8")
+                        copy.write_text(header + _CLOCK_TIME.sub(r'\1"\2"', read_text(path)), encoding="utf-8")
             yield folder

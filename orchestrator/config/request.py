@@ -7,6 +7,7 @@ sweep of thousands of points be planned in seconds.
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -90,12 +91,22 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
         for key, value in settings.items()
         if key != "output_dir" and not trees.is_secret(key)
     ]
+    config = build_config(tree)
+    baseline, candidate = build_side(tree, "baseline"), build_side(tree, "candidate")
+    for key in settings:
+        ignoring = (
+            side
+            for name, side in zip(SIDES, (baseline, candidate), strict=True)
+            if re.match(rf"({name}\.)?model\.config\b", key)
+        )
+        if any(side.model.path for side in ignoring):
+            raise UsageError(f"{key} is for a model that has no model.path. Use model.overrides.")
     return Point(
         axes={key: settings[key] for key in swept},
         case=str(settings["case"]) if "case" in settings else None,
-        config=build_config(tree),
-        baseline=build_side(tree, "baseline"),
-        candidate=build_side(tree, "candidate"),
+        config=config,
+        baseline=baseline,
+        candidate=candidate,
         overrides=tuple(lines),
     )
 
@@ -132,6 +143,9 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
 
 
 def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
+    chosen = [override for override in overrides if override.key == "experiment"]
+    if len(chosen) > 1:
+        raise UsageError("+experiment is given more than once. To run several, write -m +experiment=first,second.")
     given = {override.key: override.values or (_DELETED,) for override in overrides}
     for key in given.keys() - {"experiment", "case"}:
         check_key(key)

@@ -224,7 +224,7 @@ class Checks(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Launcher(Section):
-    name: Literal["local"] = "local"
+    name: Literal["local", "slurm"] = "local"
     start: Annotated[Literal["warm", "cold"] | None, AnyCase] = None
     timeout: Positive = 3600.0
     hang_timeout: Positive = 600.0
@@ -232,6 +232,33 @@ class Launcher(Section):
     threads: Size = 1
     cores: Size | None = None
     memory_gb: Positive | None = None
+    # From here on, for SLURM only.
+    partition: Text | None = None
+    account: Text | None = None
+    qos: Text | None = None
+    constraint: Text | None = None
+    time: Text | None = "60"
+    mem: Text | None = None
+    ranks_per_node: Size | None = None
+    gpus_per_node: Count | None = None
+    gpu_type: Text | None = None
+    cpus_per_rank: Size | None = None
+    setup: list[Text] = field(default_factory=list)
+    srun_args: list[Text] = field(default_factory=list)
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    controller: dict[str, Any] = field(default_factory=dict)
+    max_jobs: Size = 100
+    array_limit: Size | None = None
+    pack: bool = False
+    in_allocation: bool = False
+    detach: bool = False
+    poll: Positive = 15.0
+    queue_timeout: Positive = 72 * 3600.0
+    file_timeout: NonNegative = 60.0
+
+
+_LAUNCHER_KEYS = [key.name for key in dataclasses.fields(Launcher)]
+SLURM_KEYS = _LAUNCHER_KEYS[_LAUNCHER_KEYS.index("partition") :]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,7 +273,7 @@ class Config(Side):
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     cpu_bridge: bool = True
     checks: Checks = field(default_factory=Checks)
-    launcher: Launcher = Launcher()
+    launcher: Launcher = field(default_factory=Launcher)
     output_dir: Text | None = None
     cache: bool = True
     cache_dir: Text | None = None
@@ -279,6 +306,7 @@ class Request:
     name: str
     points: tuple[Point, ...]
     document: dict[str, Any]  # the composed config, with every swept key under `grid`
+    program: tuple[str, ...] = ("twinrun",)  # the start of any command that repeats a part of it
 
     @property
     def config(self) -> Config:

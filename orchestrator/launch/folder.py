@@ -19,7 +19,7 @@ def choose_folder(request: Request) -> Path:
         raise UsageError(f"Cannot make a folder under outputs/ here: {error.strerror}. Set output_dir.") from None
 
 
-def write_plan(plan: Plan, folder: Path) -> None:
-    files.write_bytes(folder / output.CONFIG, to_yaml(plan.request.document).encode())
+def write_plan(request: Request, plan: Plan, folder: Path) -> None:
+    files.write_bytes(folder / output.CONFIG, to_yaml(request.document).encode())
     for run in plan.runs:
         write_run(run, folder)

@@ -20,6 +20,11 @@ _FAULTS = {
     "port_taken": "found its port taken",
     "disk_full": "could not write to disk",
     "not_started": "could not start",
+    "preempted": "was interrupted",
+    "cancelled": "was stopped",
+    "rejected": "was rejected",
+    "changed": "was not started",
+    "job_failed": "was not started",
     "bad_record": "left an unusable record",
 }
 

@@ -1,20 +1,26 @@
 """The two things that can be done with a request: plan it, or launch it."""
 
 import time
+from pathlib import Path
 
 from rich.console import Console
 
-from orchestrator.config.schema import Request
+from orchestrator.config.schema import Config, Request
 from orchestrator.errors import UsageError
+from orchestrator.launch import cluster
 from orchestrator.launch.folder import choose_folder, write_plan
 from orchestrator.launch.runner import Runner
+from orchestrator.launchers.local.scheduler import run_locally
 from orchestrator.plan.build import build_plan
-from orchestrator.plan.machine import this_machine
+from orchestrator.plan.machine import Machine, this_machine
+from orchestrator.plan.spec import Plan
+from orchestrator.plan.stored import save_plan
 from orchestrator.record import files
 from orchestrator.report.plan_view import show_plan
 from orchestrator.report.progress import RunProgress
-from orchestrator.report.result import Result, to_document
+from orchestrator.report.result import Outcome, Result, to_document
 from orchestrator.store import output
+from orchestrator.store.cache import Cache, default_cache_dir
 from orchestrator.store.keys import Keys
 
 
@@ -22,31 +28,79 @@ def plan_only(request: Request, console: Console) -> None:
     plan = build_plan(request, this_machine(request.config.launcher), fetch_weights=False)
     folder = choose_folder(request)
     with output.claim(folder, None):
-        write_plan(plan, folder)
-    show_plan(console, plan, folder, most_rows=None)
+        write_plan(request, plan, folder)
+        show_plan(console, plan, folder, most_rows=None)
+        if plan.launcher.name == "slurm":
+            scripts = cluster.write_scripts(plan, list(plan.runs), folder.resolve())
+            console.print(cluster.describe(plan, scripts, folder), soft_wrap=True)
     console.print("Nothing was started.")
 
 
-def launch(request: Request, console: Console, flags: tuple[str, ...] = ()) -> Result:
+def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: float) -> Result:
+    from orchestrator.launch.judging import judge_plan  # imports torch
+
+    pairs = judge_plan(plan, outcomes)
+    result = Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began)
+    files.write_json(folder / output.RESULT, to_document(result))
+    return result
+
+
+def _cache(config: Config) -> Cache | None:
+    """Which nodes a job will get is not known beforehand, so a cluster's runs have no key that can be trusted."""
+    folder = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
+    return Cache(folder, int(config.cache_max_gb * 2**30)) if config.cache and config.launcher.name == "local" else None
+
+
+def _run_on_cluster(plan: Plan, folder: Path, runner: Runner, console: Console, *, adopted: bool) -> bool:
+    """Returns whether the runs have ended, which those of a detached launch have not."""
+    jobs = runner.missing(keep_faults=adopted)
+    if not adopted:
+        scripts = cluster.prepare(plan, [job.run for job in jobs], folder)
+        console.print(f"  {cluster.describe(plan, scripts, folder)}", soft_wrap=True)
+    if plan.launcher.in_allocation:
+        cluster.run_in_allocation(plan, jobs, folder, runner)
+    elif jobs and plan.launcher.detach:
+        job = cluster.detach(plan, folder)
+        console.print(f"Job {job} carries the launch on. Use status, collect or cancel with {folder}", soft_wrap=True)
+        return False
+    elif jobs:
+        cluster.drive(plan, jobs, folder, runner, owner=True)
+    return True
+
+
+def _run_here(plan: Plan, runner: Runner, machine: Machine) -> None:
+    try:
+        if jobs := runner.missing():
+            run_locally(jobs, plan.launcher, machine, runner)
+    finally:
+        runner.trim_cache()
+
+
+def launch(request: Request, console: Console) -> Result | None:
+    """None for a launch that was detached."""
     began, config = time.monotonic(), request.config
     machine = this_machine(config.launcher)
     plan = build_plan(request, machine, fetch_weights=True)
-    keys, folder = Keys(machine), choose_folder(request)
+    on_cluster = plan.launcher.name == "slurm"
+    if on_cluster:
+        cluster.check_cluster(plan)
+    fingerprints, folder = Keys(machine), choose_folder(request)
+    keys = {run.folder: fingerprints.key(run.spec) for run in plan.runs}
     judged = [(pair.name, pair.level, repr(pair.checks)) for pair in plan.pairs]
-    with output.claim(folder, files.digest([judged, [(run.folder, keys.key(run.spec)) for run in plan.runs]])):
-        if not config.cache and (folder / output.RESULT).exists():
-            raise UsageError(
-                f"output_dir={folder} holds a result, which cache=false would overwrite. Choose another folder."
-            )
+    with output.claim(folder, files.digest([judged, keys, plan.launcher.name])):
+        finished = (folder / output.RESULT).exists()
+        if finished and not config.cache:
+            raise UsageError(f"output_dir={folder} holds a result, which cache=false would overwrite. Choose another.")
         (folder / output.RESULT).unlink(missing_ok=True)
-        write_plan(plan, folder)
+        adopted = on_cluster and not finished and cluster.under_way(folder)
+        if not adopted:
+            write_plan(request, plan, folder)
+            save_plan(folder, plan, keys)
         show_plan(console, plan, folder)
         with RunProgress(console, len(plan.runs)).shown() as progress:
-            outcomes = Runner(plan, folder, keys, progress).finish_all(machine)
-        from orchestrator.launch.judging import judge_plan  # imports torch
-
-        pairs = judge_plan(plan, outcomes)
-        seconds = time.monotonic() - began
-        result = Result(name=request.name, folder=folder, pairs=pairs, outcomes=outcomes, flags=flags, seconds=seconds)
-        files.write_json(folder / output.RESULT, to_document(result))
-    return result
+            runner = Runner(plan, folder, keys, progress, _cache(config), None if on_cluster else fingerprints)
+            if not on_cluster:
+                _run_here(plan, runner, machine)
+            elif not _run_on_cluster(plan, folder.resolve(), runner, console, adopted=adopted):
+                return None
+        return conclude(plan, folder, runner.outcomes, began)

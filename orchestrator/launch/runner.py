@@ -6,50 +6,66 @@ import shutil
 from pathlib import Path
 
 from orchestrator.launchers import Job
-from orchestrator.launchers.local.scheduler import run_locally
-from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
-from orchestrator.record.run import BadRecord, Fault, Run, seal
+from orchestrator.record.run import BadRecord, Fault, Run, open_run, seal
 from orchestrator.report.progress import RunProgress
 from orchestrator.report.result import Outcome
-from orchestrator.store.cache import Cache, default_cache_dir, finished_run
+from orchestrator.store.cache import Cache, finished_run
 from orchestrator.store.keys import Keys
 
 
+def _how_it_ended(run: Run) -> str:
+    return run.fault.kind.replace("_", " ") if run.fault else f"done in {run.seconds:.1f} s"
+
+
 class Runner:
-    def __init__(self, plan: Plan, folder: Path, keys: Keys, progress: RunProgress) -> None:
-        self._plan, self._folder, self._keys, self._progress = plan, folder.absolute(), keys, progress
-        config = plan.request.config
-        cache_dir = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
-        self._cache = Cache(cache_dir, int(config.cache_max_gb * 2**30)) if config.cache else None
-        self._outcomes: dict[str, Outcome] = {}
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        keys: dict[str, str],
+        progress: RunProgress,
+        cache: Cache | None = None,
+        fingerprints: Keys | None = None,
+    ) -> None:
+        """`keys` are by folder. With `fingerprints`, edits made while a run lasts keep it from being reused."""
+        self._plan, self._folder, self._keys, self._progress = plan, folder.resolve(), keys, progress
+        self._cache, self._fingerprints = cache, fingerprints
+        self.outcomes: dict[str, Outcome] = {}
 
-    def finish_all(self, machine: Machine) -> dict[str, Outcome]:
-        missing = self._missing()
-        jobs = [Job(run, self._folder / run.folder, self._keys.watch_variables(run.spec)) for run in missing]
-        try:
-            if jobs:
-                run_locally(jobs, self._plan.request.config.launcher, machine, self)
-        finally:
-            if self._cache:
-                self._cache.trim()
-        return self._outcomes
-
-    def _missing(self) -> list[PlannedRun]:
-        """A run that only leaves a checkpoint is needed only if one that resumes it has to run."""
+    def missing(self, *, keep_faults: bool = False) -> list[Job]:
+        """What has to run. A run that only leaves a checkpoint has to only if one that resumes it does."""
         needed = {run for pair in self._plan.pairs for run in (pair.baseline, pair.candidate, *pair.noise)}
-        missing = []
+        jobs = []
         for run in reversed(self._plan.runs):
             if run not in needed:
                 self._progress.ended(run, "not needed")
-            elif not self._reuse(run):
-                missing.append(run)
+            elif not (self._keep(run) if keep_faults else self._reuse(run)):
+                variables = self._fingerprints.watch_variables(run.spec) if self._fingerprints else {}
+                jobs.append(Job(run, self._folder / run.folder, variables))
                 needed.update([run.after] if run.after else [])
-        return missing[::-1]
+        return jobs[::-1]
+
+    def trim_cache(self) -> None:
+        if self._cache:
+            self._cache.trim()
+
+    def _keep(self, planned: PlannedRun) -> bool:
+        """For a launch that is being finished: however one of its own runs ended, that stands."""
+        folder = self._folder / planned.folder
+        if not (folder / files.MANIFEST).exists():
+            return False
+        try:
+            run = open_run(folder)
+        except BadRecord as error:
+            run = Run(folder=folder, fault=Fault("bad_record", str(error)))
+        self.outcomes[planned.folder] = Outcome(run, cached=False)
+        self._progress.ended(planned, _how_it_ended(run))
+        return True
 
     def _reuse(self, planned: PlannedRun) -> bool:
-        folder, key = self._folder / planned.folder, self._keys.key(planned.spec)
+        folder, key = self._folder / planned.folder, self._keys[planned.folder]
         run, source = finished_run(folder, key), "this folder"
         if run is None and self._cache and not planned.spec.stop_after:  # the cache holds no checkpoints
             run, source = self._cache.restore(key, folder), "the cache"
@@ -57,9 +73,12 @@ class Runner:
             for stale in (files.MANIFEST, files.LOSSES):
                 (folder / stale).unlink(missing_ok=True)
             return False
-        self._outcomes[planned.folder] = Outcome(run, cached=True)
+        self.outcomes[planned.folder] = Outcome(run, cached=True)
         self._progress.ended(planned, f"reused from {source}")
         return True
+
+    def queued(self, job: Job, where: str) -> None:
+        self._progress.say(f"{job.run.name}: {where}")
 
     def started(self, job: Job, how: str) -> None:
         self._progress.started(job.run, how)
@@ -76,26 +95,27 @@ class Runner:
 
     def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
         run = self._seal(job, fault, seconds)
-        self._outcomes[job.run.folder] = Outcome(run, cached=False)
+        self.outcomes[job.run.folder] = Outcome(run, cached=False)
         if self._cache and run.cacheable and not job.run.spec.stop_after:
             try:
                 self._cache.keep(run)
             except OSError as error:
                 self._progress.say(f"{job.run.name}: could not be cached ({error})")
-        self._progress.ended(job.run, run.fault.kind.replace("_", " ") if run.fault else f"done in {seconds:.1f} s")
+        self._progress.ended(job.run, _how_it_ended(run))
         return run.fault
 
     def _seal(self, job: Job, fault: Fault | None, seconds: float) -> Run:
         from orchestrator.record.collect import collect
 
-        key = self._keys.key(job.run.spec)
+        key = self._keys[job.run.folder]
+        unchanged = not self._fingerprints or self._fingerprints.model_unchanged(job.run.spec)
         try:
             run = (
                 Run(folder=job.folder, fault=fault, seconds=seconds)
                 if fault
                 else collect(job.folder, key=key, seconds=seconds)
             )
-            run = dataclasses.replace(run, cacheable=run.cacheable and self._keys.model_unchanged(job.run.spec))
+            run = dataclasses.replace(run, cacheable=run.cacheable and unchanged)
             seal(run)
             return run
         except BadRecord as error:

@@ -16,6 +16,8 @@ class Job:
 
 
 class Listener(Protocol):
+    def queued(self, job: Job, where: str) -> None: ...
+
     def started(self, job: Job, how: str) -> None: ...
 
     def idle(self) -> None:

@@ -32,6 +32,16 @@ def tail(path: Path, size: int = 65536) -> str:
     return ""
 
 
+def exits_in_log(log: str) -> dict[int, int]:
+    """The ranks' exit codes, from the last words of torchrun or of accelerate's one-process launcher."""
+    listed = re.findall(r"rank\s*: (\d+) \(local_rank: \d+\)\s+exitcode\s*: (-?\d+)", log)
+    # torchrun names the first failure last, and stops the other ranks with SIGTERM.
+    exits = {int(rank): int(code) for index, (rank, code) in enumerate(reversed(listed)) if code != "-15" or not index}
+    if found := re.search(r"died with <Signals\.\w+: (\d+)>|non-zero exit status (\d+)", log):
+        return exits or {0: -int(found[1]) if found[1] else int(found[2])}
+    return exits
+
+
 def kernel_kills() -> int:
     """How many processes the kernel has killed for lack of memory."""
     for counter in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
@@ -78,4 +88,5 @@ def find_fault(folder: Path, world_size: int, exits: dict[int, int], *, killed_f
     if errors:
         return _raised(*errors[0])
     log = tail(folder / files.LAUNCHER_LOG).strip() or "no message"
-    return Fault(_kind(log), f"the ranks could not be started: {log.splitlines()[-1]}", files.LAUNCHER_LOG)
+    telling = [line for line in log.splitlines() if not re.match(r"srun: .*(task \d|Terminating|aborted)", line)]
+    return Fault(_kind(log), f"the ranks could not be started: {(telling or [log])[-1]}", files.LAUNCHER_LOG)

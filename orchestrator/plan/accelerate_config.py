@@ -44,7 +44,7 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": kind,
         "num_processes": spec.world_size,
-        "num_machines": 1,
+        "num_machines": spec.nodes,
         "machine_rank": 0,
         "main_process_port": 0,
         "rdzv_backend": "static",

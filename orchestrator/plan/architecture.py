@@ -16,13 +16,12 @@ from orchestrator.plan.interpreter import Interpreter
 @dataclass(frozen=True)
 class Architecture:
     module: str  # what a rank imports to build it
-    fields: frozenset[str]  # of its config
-    defaults: dict[str, Any]
+    defaults: dict[str, Any]  # each field of its config, with its default where that is a constant
     has_self_attn: bool  # accelerate's context parallelism finds attention layers by that name
     classes: frozenset[str]
 
     def has_plan(self, axis: str) -> bool:
-        return f"base_model_{axis}_plan" in self.fields
+        return f"base_model_{axis}_plan" in self.defaults
 
 
 def _assignments(node: ast.ClassDef) -> dict[str, Any]:
@@ -46,7 +45,7 @@ def _declared(file: Path, model_type: str, module: str, code: Iterable[Path]) ->
         return None
     text = "".join(path.read_text(encoding="utf-8") for path in code)
     names = frozenset(re.findall(r"^class (\w+)", text, re.MULTILINE))
-    return Architecture(module, frozenset(fields), fields, "self.self_attn" in text, names)
+    return Architecture(module, fields, "self.self_attn" in text, names)
 
 
 def find_architecture(interpreter: Interpreter, model_type: Any) -> Architecture:

@@ -10,11 +10,12 @@ from orchestrator.config import trees
 from orchestrator.config.schema import Point, Request
 from orchestrator.errors import UsageError
 from orchestrator.plan import differences
+from orchestrator.plan.cluster import asks_for_gpus, check_launcher, count_nodes
 from orchestrator.plan.footprint import host_memory
 from orchestrator.plan.inputs import InputReader, Inputs
 from orchestrator.plan.layout import legs
 from orchestrator.plan.machine import Machine
-from orchestrator.plan.rules import impossibilities
+from orchestrator.plan.rules import impossibilities, needs_cuda
 from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
 
@@ -56,6 +57,19 @@ def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
     return dataclasses.replace(spec, noise=kind, previous=_with_noise(spec.previous, kind) if spec.previous else None)
 
 
+def _on_cluster(point: Point) -> bool:
+    return point.config.launcher.name == "slurm"
+
+
+def _cluster_device(point: Point, sides: list[Inputs]) -> tuple[Device, str]:
+    asked, gpus = point.config.device, asks_for_gpus(point.config.launcher)
+    device: Device = ("cuda" if gpus else "cpu") if asked == "auto" else asked
+    if device == "cuda" and not all(inputs.interpreter.has_cuda for inputs in sides):
+        raise _Refusal("error", "The jobs ask for GPUs, but torch was built without CUDA. Set device=cpu, or python.")
+    why = f"the jobs ask for {'' if gpus else 'no '}GPUs (launcher.gpus_per_node)"
+    return device, f"device: {device}, " + (f"since {why}" if asked == "auto" else "as asked")
+
+
 class _Names:
     def __init__(self) -> None:
         self._used: Counter[str] = Counter()
@@ -72,6 +86,8 @@ class _Planner:
         self._folders, self._pair_names = _Names(), _Names()
 
     def _device(self, point: Point, sides: list[Inputs]) -> tuple[Device, str]:
+        if _on_cluster(point):
+            return _cluster_device(point, sides)
         needed = max(side.parallelism.world_size for inputs in sides for side, _ in legs(inputs.side))
         gpus = len(self._machine.gpus)
         usable = gpus if gpus and all(inputs.interpreter.has_cuda for inputs in sides) else 0
@@ -103,11 +119,14 @@ class _Planner:
                 cpu_bridge=point.config.cpu_bridge and device == "cpu",
                 probe=point.config.checks.probe,
                 threads=point.config.launcher.threads,
+                nodes=count_nodes(side.parallelism.world_size, point.config.launcher) if _on_cluster(point) else 1,
                 previous=spec,
                 stop_after=stop_after,
             )
             for reason in impossibilities(spec):
                 raise _Refusal("skipped", reason)
+            for reason in needs_cuda(spec):
+                raise _Refusal("error" if point.config.device == "auto" else "skipped", reason)
         assert spec
         return spec
 
@@ -151,12 +170,19 @@ class _Planner:
         notes = [device_note]
         dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
         if not dropout and (fields := sides[0].model.dropout | sides[1].model.dropout):
+            if sides[0].model.dropout != sides[1].model.dropout:
+                raise _Refusal(
+                    "skipped", "The sides differ in dropout, and cannot draw the same masks. Give both one layout."
+                )
             notes.append(f"dropout is off ({', '.join(fields)}): these two sides cannot draw the same masks")
         ours, theirs = (self._spec(point, inputs, device, dropout=dropout) for inputs in sides)
         if not (differing := differences.differences(ours, theirs)):
             raise _Refusal("skipped", _SAME_SIDES)
-        self._check_fit(ours)
-        self._check_fit(theirs)
+        if not _on_cluster(point):
+            self._check_fit(ours)
+            self._check_fit(theirs)
+        if unseen := differences.unproven(differing):
+            notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
         level = checks.level or differences.default_level(differing, ours, theirs)
         name = self._pair_names.unique(label(point.axes) or point.case or _candidate_label(differing))
@@ -189,10 +215,17 @@ class _Planner:
 
 
 def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
+    check_launcher(request.config.launcher)
     planner = _Planner(machine, InputReader(fetch_weights=fetch_weights))
     points = tuple(planner.plan(point) for point in request.points)
     if not planner.runs:
         refused = [point for point in points if isinstance(point, Refused)]
         reasons = "".join(f"\n  {point.name}: {point.reason}" for point in refused[:10])
         raise UsageError(refused[0].reason if len(refused) == 1 else f"No point of this sweep can run.{reasons}")
-    return Plan(request=request, points=points, runs=tuple(planner.runs.values()))
+    return Plan(
+        name=request.name,
+        program=request.program,
+        launcher=request.config.launcher,
+        points=points,
+        runs=tuple(planner.runs.values()),
+    )

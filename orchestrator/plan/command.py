@@ -40,9 +40,9 @@ def accelerate_launch(spec: RunSpec) -> list[str]:
     return [spec.interpreter.executable, "-P", "-m", "accelerate.commands.launch"]
 
 
-def launch_arguments(folder: Path, port: int) -> list[str]:
+def launch_arguments(folder: Path, port: int, write_in: Path | None = None) -> list[str]:
     return [
         *("--config_file", str(folder / files.ACCELERATE_CONFIG)),
         *("--main_process_port", str(port)),
-        *(str(paths.WORKER_ENTRY), str(folder / files.SPEC), str(folder)),
+        *(str(paths.WORKER_ENTRY), str(folder / files.SPEC), str(write_in or folder)),
     ]

@@ -35,14 +35,19 @@ def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
 
 
 def default_level(differing: Differences, baseline: RunSpec, candidate: RunSpec) -> Level:
-    keys = {key for key in differing if not key.startswith("fsdp.mixed_precision")}
-    narrowed = keys != differing.keys() and baseline.side.train.precision == "fp32"
+    policies = [values for key, values in differing.items() if key.startswith("fsdp.mixed_precision")]
+    narrowed = baseline.side.train.precision == "fp32" and any({"bf16", "fp16"} & set(values) for values in policies)
     # fp8 scales by each rank's own tensors, so with it on, any change of layout changes the numbers.
     under_fp8 = candidate.side.parallelism.fp8 and not differing.keys() <= _KEEP_BITS
-    if narrowed or under_fp8 or keys & _CHANGE_NUMBERS:
+    if narrowed or under_fp8 or differing.keys() & _CHANGE_NUMBERS:
         return "approximate"
     # GPU kernels are not all deterministic, so equal bits cannot be expected of them unasked.
     return "exact" if baseline.device == "cpu" and differing.keys() <= _KEEP_BITS else "rounding"
+
+
+def unproven(differing: Differences) -> list[str]:
+    """Keys whose effect no rank can observe, so that a pass does not show that they were on."""
+    return [key for key in differing if key.startswith(("train.args.", "env.", "model.config.", "recipe.args"))]
 
 
 def draw_same_masks(baseline: Side, candidate: Side) -> bool:

@@ -15,6 +15,7 @@ from orchestrator.textfile import read_text
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _DROPOUT = re.compile(r"dropout$|dropout_prob$|dropout_rate$|pdrop$|jitter_noise$")
+_COMMON_FIELDS = {"tie_word_embeddings": False, "rope_theta": 1.0, "rope_scaling": None, "architectures": None}
 _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "width"),
     "num_hidden_layers": ("n_layer", "num_layers"),
@@ -88,18 +89,24 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _check_overrides(overrides: dict[str, Any], config: dict[str, Any], declared: frozenset[str]) -> None:
-    known = declared | config.keys()
-    for key, value in overrides.items():
+def _check_fields(section: str, fields: dict[str, Any], known: dict[str, Any]) -> None:
+    """`known` holds each field that may be set, with a value of the type that it has now."""
+    for key, value in fields.items():
         if key not in known:
-            raise UsageError(f"model.overrides.{key}: this model's config has no such field. {suggest(key, known)}")
-        is_size = type(config.get(key)) is int and re.search(r"^(num|n)_|_size$|^width$", key) and config[key] > 0
+            raise UsageError(f"{section}.{key}: this model's config has no such field. {suggest(key, known)}")
+        if key == "use_cache":
+            raise UsageError(f"{section}.use_cache has no effect on training. Leave it out.")
+        is_size = type(known[key]) is int and re.search(r"^(num|n)_|_size$|^width$", key) and known[key] > 0
         if is_size and not (type(value) is int and value > 0):
-            raise UsageError(f"model.overrides.{key}={value!r}: the value should be a whole number above 0.")
+            raise UsageError(f"{section}.{key}={value!r}: the value should be a whole number above 0.")
+        if type(known[key]) in (int, float) and isinstance(value, str | bool):
+            raise UsageError(f"{section}.{key}={value!r}: the value should be a number.")
 
 
 def resolve_model(model: Model, folder: Path | None, config: dict[str, Any], architecture: Architecture) -> ModelSource:
-    _check_overrides(model.overrides, config, architecture.fields)
+    if "model_type" not in model.overrides:
+        _check_fields("model.config", model.config, _COMMON_FIELDS | architecture.defaults)
+    _check_fields("model.overrides", model.overrides, _COMMON_FIELDS | architecture.defaults | config)
     unstated_dropout = {key: value for key, value in architecture.defaults.items() if _DROPOUT.search(key) and value}
     config = unstated_dropout | config | model.overrides
     has_tokenizer = folder is not None and any((folder / name).exists() for name in _TOKENIZER_FILES)

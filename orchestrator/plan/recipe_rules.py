@@ -20,6 +20,10 @@ def _trainer(spec: RunSpec) -> Iterator[str]:
             side.fsdp.wrap != "class" and train.activation_checkpointing,
             "checkpoint activations without fsdp.wrap=class",
         ),
+        (
+            side.fsdp.version == 2 and side.fsdp.mixed_precision.param == "fp32" != train.precision,
+            "autocast under FSDP2",
+        ),
         (train.clip_value, "do train.clip_value"),
         (train.checkpoint_classes, "do train.checkpoint_classes"),
         (train.optimizer_in_backward, "do train.optimizer_in_backward"),

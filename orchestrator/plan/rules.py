@@ -43,6 +43,8 @@ def _model(spec: RunSpec) -> Iterator[str]:
         if size(field) % ranks:
             divisors = ", ".join(str(count) for count in range(1, size(field) + 1) if size(field) % count == 0)
             yield f"parallelism.{axis}={ranks} does not divide the model's {size(field)} {what}. Use one of {divisors}."
+    if size("num_attention_heads") % (size("num_key_value_heads") or 1):
+        yield f"The model's num_key_value_heads must divide its {size('num_attention_heads')} attention heads."
     if 0 < size("n_positions") < spec.side.train.seq_len:
         yield f"train.seq_len={spec.side.train.seq_len} is more than the model's {size('n_positions')} positions."
 
@@ -60,14 +62,12 @@ def _data(spec: RunSpec) -> Iterator[str]:
         yield "data.padding=left does nothing with data.packing=true, which pads no row. Set one of them."
 
 
-def _device(spec: RunSpec) -> Iterator[str]:
-    train, model = spec.side.train, spec.side.model
-    if spec.device == "cpu" and train.precision == "fp16":
+def needs_cuda(spec: RunSpec) -> Iterator[str]:
+    """These can exist, but not on a CPU."""
+    if spec.device == "cpu" and spec.side.train.precision == "fp16":
         yield "train.precision=fp16 needs CUDA. Use bf16 on a CPU."
-    if spec.device == "cpu" and model.attention not in ("sdpa", "eager"):
-        yield f"model.attention={model.attention} needs CUDA. Use sdpa or eager on a CPU."
-    if model.dtype == "bf16" and train.precision != "bf16":
-        yield "model.dtype=bf16 computes in bf16. Set train.precision=bf16 too."
+    if spec.device == "cpu" and spec.side.model.attention not in ("sdpa", "eager"):
+        yield f"model.attention={spec.side.model.attention} needs CUDA. Use sdpa or eager on a CPU."
 
 
 def _options(spec: RunSpec) -> Iterator[str]:
@@ -104,6 +104,11 @@ def _options(spec: RunSpec) -> Iterator[str]:
         (side.checkpoint.saved_by or side.checkpoint.audit, "A checkpoint option", side.checkpoint.at, "checkpoint.at"),
         (side.checkpoint.at, "checkpoint.at", max(side.checkpoint.at or [0]) < train.steps, "steps below train.steps"),
         (side.checkpoint.at, "checkpoint.at", spec.probe, "checks.probe=true"),
+        (side.checkpoint.at, "checkpoint.at", train.optimizer == "adamw", "an optimizer that has state, as adamw has"),
+        (side.fsdp.state_dict_type == "full", "fsdp.state_dict_type", side.checkpoint.at, "checkpoint.at"),
+        (side.model.dtype == "bf16", "model.dtype=bf16", train.precision == "bf16", "train.precision=bf16"),
+        ("optim" in train.args, "train.args.optim", train.optimizer == "adamw", "train.optimizer left as it is"),
+        (any(key.startswith("ddp_") for key in train.args), "train.args.ddp_*", layout.world_size > 1, "several ranks"),
     ):
         if asked and not met:
             yield f"{key} needs {needed}."
@@ -124,4 +129,3 @@ def impossibilities(spec: RunSpec) -> Iterator[str]:
     yield from _model(spec)
     yield from _batch(spec)
     yield from _data(spec)
-    yield from _device(spec)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from orchestrator import paths
 from orchestrator.config import trees
-from orchestrator.config.schema import Checks, Level, Request, Side
+from orchestrator.config.schema import Checks, Launcher, Level, Side
 from orchestrator.plan.architecture import Architecture
 from orchestrator.plan.documents import Documents
 from orchestrator.plan.interpreter import Interpreter
@@ -41,6 +41,7 @@ class RunSpec:
     cpu_bridge: bool
     probe: bool
     threads: int
+    nodes: int = 1
     noise: NoiseKind | None = None
     # A side that stops and resumes is a chain of runs. The record of the last covers them all.
     previous: "RunSpec | None" = None
@@ -139,7 +140,9 @@ class Refused:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    request: Request
+    name: str
+    program: tuple[str, ...]
+    launcher: Launcher
     points: tuple[Pair | Refused, ...]
     runs: tuple[PlannedRun, ...]
 

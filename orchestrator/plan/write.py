@@ -23,12 +23,12 @@ def to_yaml(tree: trees.Tree) -> str:
 def _command(spec: RunSpec) -> str:
     variables = [f"{name}={value}" for name, value in run_variables(spec).items() if not trees.is_secret(f"env.{name}")]
     return f"""#!/bin/sh
-# Repeats this run through plain `accelerate launch`. Its logs go to the folder $1, or to a new one.
+# Repeats this run on this machine, through plain `accelerate launch`. Its logs go to the folder $1, or a new one.
 here=$(dirname "$0")
 out=${{1:-$(mktemp -d)}}
 echo "Logs: $out/{files.LOGS}"
 exec env {shlex.join(variables)} \\
-  {shlex.join(accelerate_launch(spec))} --config_file "$here/{files.ACCELERATE_CONFIG}" \\
+  {shlex.join(accelerate_launch(spec))} --config_file "$here/{files.ACCELERATE_CONFIG}" --num_machines 1 \\
   {shlex.quote(str(paths.WORKER_ENTRY))} "$here/{files.SPEC}" "$out"
 """
 

@@ -44,6 +44,7 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         by_step = zip(*(report["backward_losses"] for report in reports), strict=True)
         losses, grad_norms = [statistics.fmean(map(float, shares)) for shares in by_step], []
     before = open_run(folder / spec["previous_folder"]) if spec["previous_folder"] else Run(folder=folder)
+    shutil.rmtree(folder / files.PROBE, ignore_errors=True)  # of a launcher that was killed at this point
     if before.probed_steps:
         shutil.copytree(before.folder / files.PROBE, folder / files.PROBE)
     if spec["probe"] and steps:
@@ -62,5 +63,5 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         audit=before.audit | {f"{name}, after step {spec['last_step']}": problem for name, problem in audit.items()},
         probed_steps=before.probed_steps + steps if spec["probe"] else 0,
         seconds=seconds,
-        cacheable=not any(report["code_changed"] for report in reports) and (before.cacheable or not before.observed),
+        cacheable=not any(report["code_in_doubt"] for report in reports) and (before.cacheable or not before.observed),
     )

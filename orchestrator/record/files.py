@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
+OUTPUT_MARKER = ".twinrun.json"  # in a launch's output folder
 
 # Written by the plan.
 SPEC = "spec.json"
 ACCELERATE_CONFIG = "accelerate_config.yaml"
 COMMAND = "command.sh"
 DOCUMENTS = "data.jsonl"
+FROZEN_SCRIPT = "script.frozen"  # if present, it runs in place of the script, under the script's name
 # Written while the run lasts.
 LOGS = "logs"
 SCRATCH = "scratch"

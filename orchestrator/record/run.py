@@ -19,6 +19,11 @@ FaultKind = Literal[
     "disk_full",
     "bad_record",
     "not_started",
+    "preempted",
+    "cancelled",
+    "rejected",
+    "changed",
+    "job_failed",
 ]
 
 

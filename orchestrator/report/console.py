@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_STYLES = {"pass": "green", "fail": "red", "error": "yellow", "skipped": "dim", "not_checked": "dim"}
+_STYLES = {"pass": "green", "fail": "red", "error": "yellow", "skipped": "dim", "not_checked": "dim", "pending": "blue"}
 
 
 class _Console(Console):

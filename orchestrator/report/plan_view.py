@@ -21,9 +21,7 @@ def _differences(pair: Pair) -> str:
 def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | None = _MOST_ROWS) -> None:
     noise = sum(run.spec.noise is not None for run in plan.runs)
     runs = plural(len(plan.runs), "run") + (f" ({noise:,} of them measure noise)" if noise else "")
-    console.print(
-        f"{plan.request.name}: {plural(len(plan.pairs), 'pair')}, {runs}, in {folder}", style="bold", soft_wrap=True
-    )
+    console.print(f"{plan.name}: {plural(len(plan.pairs), 'pair')}, {runs}, in {folder}", style="bold", soft_wrap=True)
     print_rows(
         console,
         [

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import Any
 from orchestrator.checks.verdict import Judgement, Verdict
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
-from orchestrator.plan.spec import Pair, PlannedRun, Refused
+from orchestrator.plan.spec import Pair, Plan, PlannedRun, Refused
 from orchestrator.record.run import Run
 
 FORMAT_VERSION = 1
-EXIT_CODES = {"pass": 0, "fail": 1, "error": 3}
+EXIT_CODES = {"pass": 0, "fail": 1, "error": 3, "pending": 4}
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,10 @@ class PairResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    name: str
+    plan: Plan
     folder: Path
     pairs: list[PairResult]
     outcomes: dict[str, Outcome]  # by folder
-    flags: tuple[str, ...]  # of the command line, which a repeat needs too
     seconds: float
 
     @property
@@ -46,10 +44,9 @@ class Result:
 
     def command(self, pair: Pair, *extra: str) -> str:
         """The command line that runs this pair alone."""
-        program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "launch.py" else ["twinrun"]
         replaced = {line.partition("=")[0] for line in extra}
         kept = (line for line in pair.overrides if line.partition("=")[0] not in replaced)
-        return shlex.join([*program, *self.flags, *kept, *extra])
+        return shlex.join([*self.plan.program, *kept, *extra])
 
     def fp32_command(self, pair: PairResult) -> str | None:
         """For a pair whose low precision made the check weak."""
@@ -129,7 +126,7 @@ def to_document(result: Result) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "twinrun": _version(),
-        "name": result.name,
+        "name": result.plan.name,
         "verdict": result.verdict,
         "seconds": result.seconds,
         "common_to_failures": result.common_to_failures(),

@@ -11,19 +11,20 @@ from typing import Any
 
 from orchestrator import paths
 from orchestrator.config import trees
+from orchestrator.fingerprint import editable_installs, file_identity, tree_identity
 from orchestrator.plan.command import inherited_environment
 from orchestrator.plan.interpreter import Interpreter
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record import files
-from orchestrator.store.code import editable_installs, file_identity, tree_identity
 
 # Every inherited variable counts, but for those that only tell one shell, terminal or CI job from the next.
 _INCIDENTAL = re.compile(
     r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PS\d|PROMPT.*|LS_COLORS|NO_COLOR|FORCE_COLOR|COLORTERM"
-    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|ITERM_|KITTY_|WT_|GITHUB_|RUNNER_|ACTIONS_|CI_|PYTEST_).*"
+    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|ITERM_|KITTY_|WT_|GITHUB_|RUNNER_|ACTIONS_|CI_|PYTEST_|SLURM_|SLURMD_).*"
     r"|MAKE(FLAGS|LEVEL|_TERM.*)|MFLAGS|INVOCATION_ID|JOURNAL_STREAM"
 )
+_CONFIG_FILES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini")
 # File times come from a clock that may be a tick behind.
 _CLOCK_TICK_NS = 20_000_000
 
@@ -42,12 +43,35 @@ def _model_files(folder: str | None) -> dict[str, str]:
     )
 
 
-def _named_files(spec: RunSpec) -> dict[str, str]:
-    """Files that the script's arguments or variables name."""
+def named_files(spec: RunSpec) -> list[str]:
+    """Files that the script's arguments or variables name, and the config files beside it."""
     side = spec.side
     values = (*side.recipe.args, *side.env.values(), *trees.flatten(side.train.args).values())
     names = {name for value in values if isinstance(value, str) for name in (value, value.partition("=")[2])}
-    return {name: file_identity(Path(name)) for name in sorted(names) if os.path.isfile(name)}  # noqa: PTH113
+    if side.recipe.path:
+        names |= {str(path) for path in Path(side.recipe.path).parent.iterdir() if path.suffix in _CONFIG_FILES}
+    return [name for name in sorted(names) if os.path.isfile(name)]  # noqa: PTH113
+
+
+def _named_folders(spec: RunSpec) -> list[Path]:
+    names = {name for value in spec.side.recipe.args for name in (value, value.partition("=")[2])}
+    return [Path(name) for name in sorted(names) if os.path.isdir(name)]  # noqa: PTH112
+
+
+@functools.lru_cache(maxsize=16)
+def _library_roots(interpreter: Interpreter) -> dict[Path, bool]:
+    found: dict[Path, bool] = {}
+    for entry in map(Path, interpreter.path):
+        installed = entry.name in ("site-packages", "dist-packages")
+        if installed or not entry.is_relative_to(interpreter.stdlib):
+            found |= {entry: installed} | dict.fromkeys(editable_installs(entry), False)
+    return found
+
+
+def code_roots(spec: RunSpec) -> dict[Path, bool]:
+    """The folders that a run's code can come from, each with whether it holds installed libraries."""
+    own = (paths.PACKAGE, paths.RECIPES, Path(spec.settings["script"]).resolve().parent)
+    return _library_roots(spec.interpreter) | dict.fromkeys(own, False)
 
 
 class Keys:
@@ -62,21 +86,10 @@ class Keys:
         }
         self._tree = functools.cache(tree_identity)
         self._model = functools.cache(_model_files)
-        self._libraries = functools.cache(self._find_libraries)
         self.key = functools.cache(self._key)
 
-    def _find_libraries(self, interpreter: Interpreter) -> dict[str, str]:
-        found = {}
-        for entry in map(Path, interpreter.path):
-            installed = entry.name in ("site-packages", "dist-packages")
-            if installed or not entry.is_relative_to(interpreter.stdlib):
-                found[str(entry)] = self._tree(entry, installed=installed)
-                found |= {str(source): self._tree(source, installed=False) for source in editable_installs(entry)}
-        return found
-
     def _code(self, spec: RunSpec) -> dict[str, str]:
-        own = (paths.PACKAGE, paths.RECIPES, Path(spec.settings["script"]).resolve().parent)
-        return self._libraries(spec.interpreter) | {str(root): self._tree(root, installed=False) for root in own}
+        return {str(root): self._tree(root, installed=installed) for root, installed in code_roots(spec).items()}
 
     def _key(self, spec: RunSpec) -> str:
         parts: dict[str, Any] = {
@@ -86,7 +99,8 @@ class Keys:
             "code": list(self._code(spec).items()),
             "script": self._tree(Path(spec.settings["script"]), installed=False),
             "model": self._model(spec.model.folder),
-            "named_files": _named_files(spec),
+            "named_files": {name: file_identity(Path(name)) for name in named_files(spec)},
+            "named_folders": [self._tree(folder, installed=True) for folder in _named_folders(spec)],
             "gpus": sorted({gpu.description for gpu in self._machine.gpus}) if spec.device == "cuda" else [],
             "folder": str(Path.cwd()) if spec.side.recipe.path else None,
         }

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 from orchestrator.errors import UsageError
 from orchestrator.record import files
 
-MARKER = ".twinrun.json"
 RESULT = "result.json"
 CONFIG = "config.yaml"
 RUNS = "runs"
-_OURS = (RESULT, CONFIG, RUNS, "report.html", "junit.xml", "summary.md")
+_PLANNED = (files.SPEC, files.ACCELERATE_CONFIG, files.COMMAND, files.DOCUMENTS)
+_LOCK = ".twinrun.lock"
+_OURS = (RESULT, CONFIG, RUNS, "plan.json", "slurm", "report.html", "junit.xml", "summary.md")
 
 
 def new_folder(name: str) -> Path:
@@ -33,9 +34,12 @@ def new_folder(name: str) -> Path:
 def _holder(folder: Path) -> str | None:
     """The identity of the launch whose runs are here; None if there is at most a plan."""
     try:
-        return files.read_json(folder / MARKER)["launch"]
+        launch = files.read_json(folder / files.OUTPUT_MARKER)["launch"]
     except (OSError, ValueError, KeyError, TypeError):
         return "unknown" if any((folder / name).exists() for name in _OURS) else None
+    # Someone may have run a plan's files by hand.
+    found = (path for path in (folder / RUNS).rglob("*") if path.is_file() and path.name not in _PLANNED)
+    return launch or ("unknown" if (folder / RESULT).exists() or any(found) else None)
 
 
 def _refuse_other_results(folder: Path, identity: str | None) -> None:
@@ -52,7 +56,7 @@ def claim(folder: Path, identity: str | None) -> Iterator[None]:
     try:
         _refuse_other_results(folder, identity)
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".twinrun.lock", blocking=False)
+        lock = FileLock(folder / _LOCK, blocking=False)
         lock.acquire()
     except Timeout:
         raise UsageError(f"output_dir={folder} is in use by another launch. Choose another folder.") from None
@@ -61,8 +65,24 @@ def claim(folder: Path, identity: str | None) -> Iterator[None]:
     try:
         _refuse_other_results(folder, identity)
         if _holder(folder) is None:
-            shutil.rmtree(folder / RUNS, ignore_errors=True)
-        files.write_json(folder / MARKER, {"format_version": files.FORMAT_VERSION, "launch": identity})
+            for planned in (RUNS, "slurm"):
+                shutil.rmtree(folder / planned, ignore_errors=True)
+        files.write_json(folder / files.OUTPUT_MARKER, {"format_version": files.FORMAT_VERSION, "launch": identity})
         yield
     finally:
         lock.release()
+
+
+def in_use(folder: Path) -> bool:
+    with contextlib.suppress(Timeout), FileLock(folder / _LOCK, blocking=False):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def hold(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
+    """Takes over an earlier launch's folder, after whoever has it now."""
+    if in_use(folder):
+        waiting()
+    with FileLock(folder / _LOCK):
+        yield

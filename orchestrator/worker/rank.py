@@ -4,14 +4,18 @@ import contextlib
 import faulthandler
 import os
 import re
-import runpy
 import sys
+import sysconfig
 import time
 import traceback
+import types
 from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
+
+# Code that torch writes for itself as it runs.
+_GENERATED = re.compile(r"torchinductor|[./]triton/cache/|_remote_module_non_scriptable")
 
 
 def _redirect_output(path: Path) -> None:
@@ -34,26 +38,33 @@ def _arguments(spec: dict[str, Any], spec_path: Path, folder: Path) -> list[str]
     return [re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), arg) for arg in spec["args"]]
 
 
-def _run_script(script: str, arguments: list[str]) -> None:
+def _run_script(script: str, arguments: list[str], frozen: Path) -> None:
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = script
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(
+            compile((frozen if frozen.exists() else Path(script)).read_bytes(), script, "exec", dont_inherit=True),
+            vars(main),
+        )
     except SystemExit as stop:
         if stop.code:
             raise
 
 
-def _code_changed(script: str) -> bool:
-    """Whether any code that ran was edited after the launcher took its fingerprint."""
-    since = int(os.environ.get("TWINRUN_FINGERPRINTED_AT", 0))
+def _code_in_doubt(script: str) -> bool:
+    """Whether any code that ran lies outside what the launcher fingerprinted, or was edited after it did."""
+    if not (since := int(os.environ.get("TWINRUN_FINGERPRINTED_AT", 0))):
+        return False
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    # Code that the run generates for itself lies outside the fingerprinted folders.
-    roots = tuple(os.environ.get("TWINRUN_FINGERPRINTED", "").split(os.pathsep))
-    for path in (script, *loaded):
-        with contextlib.suppress(OSError):
-            if isinstance(path, str) and path.startswith(roots) and os.stat(path).st_ctime_ns >= since:  # noqa: PTH116
-                return True
+    roots = (*os.environ["TWINRUN_FINGERPRINTED"].split(os.pathsep), sysconfig.get_path("stdlib"))
+    inside = tuple(f"{root}{os.sep}" for root in roots)
+    for path in (os.path.realpath(script), *loaded):
+        if isinstance(path, str) and not _GENERATED.search(path):
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_ctime_ns >= since or not os.path.abspath(path).startswith(inside):  # noqa: PTH100, PTH116
+                    return True
     return False
 
 
@@ -64,12 +75,12 @@ def _train(spec_path: Path, folder: Path, rank: int) -> dict[str, Any]:
     spec = files.read_json(spec_path)
     bridged = spec["cpu_bridge"] and install_bridge(spec["device"])
     tracker = Tracker(spec, folder, rank)
-    _run_script(spec["script"], _arguments(spec, spec_path, folder))
+    _run_script(spec["script"], _arguments(spec, spec_path, folder), spec_path.with_name(files.FROZEN_SCRIPT))
     tracker.finish()
     return {
         "observed": tracker.facts.summary() | {"cpu_bridge": bridged},
         "backward_losses": [repr(loss) for loss in tracker.losses],
-        "code_changed": rank == 0 and _code_changed(spec["script"]),
+        "code_in_doubt": _code_in_doubt(spec["script"]),
     }
 
 

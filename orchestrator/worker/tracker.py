@@ -119,13 +119,13 @@ class Tracker:
             self._running.pop()
             if recomputed := module_calls.in_backward():  # which may stop early, by an exception
                 self.facts.recomputed(module, outermost=not self._running)
-        if not name:
+        if self._model is None or module not in self._model.module_names:
             return output
         if self._noise and not module._modules:
             output = self._noise.output(name, output)
         if not recomputed:
             self.facts.output(module, output)
-            if self._recorder:
+            if self._recorder and name:
                 self._recorder.output("module", name, output)
         return output
 

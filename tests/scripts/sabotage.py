@@ -72,11 +72,14 @@ def ignore_option(settings):
     settings["side"]["fsdp"]["offload"] = False
 
 
+LOOPS = []
+after(loop.Loop, "__init__", lambda state, job: LOOPS.append(state))
 original_clip = torch.nn.utils.clip_grads_with_norm_
 {
     "shards_swapped": lambda: after(loop_checkpoint, "load", swap_shards),
     "moments_dropped": lambda: after(loop_checkpoint, "load", drop_moments),
     "state_emptied": lambda: after(loop_checkpoint, "load", lambda _, state: state.optimizers[0].state.clear()),
+    "nothing_to_save": lambda: before(loop.Job, "finish", lambda *_: LOOPS[0].optimizers[0].state.clear()),
     "position_lost": lambda: after(loop_checkpoint, "load", lambda _, state: setattr(state, "position", 0)),
     "scheduler_lost": lambda: setattr(torch.optim.lr_scheduler.LambdaLR, "load_state_dict", lambda *_: None),
     "checkpoint_cut": lambda: after(loop_checkpoint, "seal", cut_short),

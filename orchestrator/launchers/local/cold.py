@@ -1,26 +1,15 @@
 """A cold start: plain `accelerate launch`."""
 
-import re
 import subprocess
 import uuid
 
 from orchestrator.launchers import Job
-from orchestrator.launchers.faults import tail
-from orchestrator.launchers.local.reaper import kill_marked
+from orchestrator.launchers.faults import exits_in_log, tail
+from orchestrator.launchers.reaper import kill_marked
 from orchestrator.plan.command import accelerate_launch, launch_arguments
 from orchestrator.record import files
 
 _RUN = "TWINRUN_RUN"
-
-
-def exits_in_log(log: str) -> dict[int, int]:
-    """The ranks' exit codes, from the last words of torchrun or of accelerate's one-process launcher."""
-    listed = re.findall(r"rank\s*: (\d+) \(local_rank: \d+\)\s+exitcode\s*: (-?\d+)", log)
-    # torchrun names the first failure last, and stops the other ranks with SIGTERM.
-    exits = {int(rank): int(code) for index, (rank, code) in enumerate(reversed(listed)) if code != "-15" or not index}
-    if found := re.search(r"died with <Signals\.\w+: (\d+)>|non-zero exit status (\d+)", log):
-        return exits or {0: -int(found[1]) if found[1] else int(found[2])}
-    return exits
 
 
 class ColdRun:

@@ -1,12 +1,10 @@
 """Shares this machine's cores, memory, GPUs and ports among concurrent runs."""
 
-import contextlib
-import random
-import socket
 from dataclasses import dataclass
 
 import psutil
 
+from orchestrator.launchers.ports import free_port
 from orchestrator.plan.footprint import host_memory
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
@@ -18,15 +16,6 @@ class Grant:
     memory: int
     gpus: tuple[str, ...]
     port: int
-
-
-def free_port(taken: set[int]) -> int:
-    """Below the range from which the kernel gives ports to connections, so none can take it meanwhile."""
-    for port in random.SystemRandom().sample(range(15000, 32000), 200):
-        with contextlib.suppress(OSError), socket.create_server(("", port)):
-            if port not in taken:
-                return port
-    raise OSError("There is no free port between 15000 and 32000")
 
 
 class Resources:

@@ -1,6 +1,5 @@
 """Keeps this machine busy with runs until all have ended."""
 
-import contextlib
 import shutil
 import time
 from collections import Counter
@@ -9,15 +8,15 @@ from dataclasses import dataclass, field
 from orchestrator.config.schema import Launcher
 from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.faults import find_fault, kernel_kills
-from orchestrator.launchers.local.reaper import reaped
 from orchestrator.launchers.local.resources import Grant, Resources
 from orchestrator.launchers.local.starter import Processes, Starter, server_key
+from orchestrator.launchers.reaper import reaped
+from orchestrator.launchers.watch import Watch
 from orchestrator.plan.machine import Machine
 from orchestrator.record import files
 from orchestrator.record.run import Fault
 
 _POLL = 0.02
-_START_UP = 120.0  # seconds of silence that imports may take, however short the hang timeout is
 _LOOK_AHEAD = 50  # how far down the queue a run that fits is looked for
 
 
@@ -26,22 +25,8 @@ class _Attempt:
     job: Job
     grant: Grant
     processes: Processes
-    began: float = field(default_factory=time.monotonic)
-    stirred: float = field(default_factory=time.monotonic)
+    watch: Watch
     kernel_kills: int = field(default_factory=kernel_kills)
-    step: int = 0
-    signs_of_life: tuple[int, ...] = ()
-
-    def look(self) -> None:
-        """A new micro-batch or a new line in a log is progress."""
-        signs = []
-        for path in (self.job.folder / files.PROGRESS, *(self.job.folder / files.LOGS).glob("*")):
-            with contextlib.suppress(OSError):
-                signs.append(path.stat().st_mtime_ns)
-        if tuple(signs) != self.signs_of_life:
-            self.signs_of_life, self.stirred = tuple(signs), time.monotonic()
-            with contextlib.suppress(OSError, ValueError):
-                self.step = int((self.job.folder / files.PROGRESS).read_text())
 
 
 class _Scheduler:
@@ -80,24 +65,17 @@ class _Scheduler:
                 for leftover in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT, files.PROBE):
                     shutil.rmtree(job.folder / leftover, ignore_errors=True)
                 (job.folder / files.LOGS).mkdir()
-                self._running.append(_Attempt(job, grant, self._starter.start(job, grant)))
+                self._running.append(
+                    _Attempt(job, grant, self._starter.start(job, grant), Watch(job.folder, self._settings))
+                )
                 self._listener.started(job, self._starter.how(job.run.spec))
 
-    def _overdue(self, attempt: _Attempt) -> Fault | None:
-        now, limits = time.monotonic(), self._settings
-        where = f"in step {attempt.step}" if attempt.step else "before its first step"
-        if now - attempt.began > limits.timeout:
-            return Fault("timeout", f"stopped {where}, after launcher.timeout={limits.timeout:g} s", files.LOGS)
-        if now - attempt.stirred > max(limits.hang_timeout, 0 if attempt.step else _START_UP):
-            return Fault("hang", f"no progress {where} for launcher.hang_timeout={limits.hang_timeout:g} s", files.LOGS)
-        return None
-
     def _watch(self, attempt: _Attempt) -> None:
-        succeeded, step = attempt.processes.succeeded(), attempt.step
-        attempt.look()
-        if attempt.step != step:
-            self._listener.reached(attempt.job, attempt.step)
-        fault = self._overdue(attempt) if succeeded is None else None
+        succeeded, step = attempt.processes.succeeded(), attempt.watch.step
+        attempt.watch.look()
+        if attempt.watch.step != step:
+            self._listener.reached(attempt.job, attempt.watch.step)
+        fault = attempt.watch.overdue() if succeeded is None else None
         if succeeded is None and fault is None:
             return
         attempt.processes.stop()
@@ -117,7 +95,7 @@ class _Scheduler:
             self._listener.retrying(job, fault)
             return
         self._admit()  # before the listener, which may take a while to read the run
-        self._report(job, fault, time.monotonic() - attempt.began)
+        self._report(job, fault, attempt.watch.seconds)
 
     def _report(self, job: Job, fault: Fault | None, seconds: float) -> None:
         self._users[server_key(job.run.spec)] -= 1

@@ -12,7 +12,6 @@ import functools
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import pad
 
 BUCKETS = 509  # a prime, so that a column of a matrix spreads over all of them
 _ROW = BUCKETS * 127
@@ -57,17 +56,34 @@ def block_size(device: torch.device) -> int:
     return _ROW * (16 if device.type == "cpu" else 128)
 
 
+@functools.cache
+def _scratch(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(block_size(device), dtype=dtype, device=device)
+
+
+def _room(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """On a CPU, fresh memory for each block would cost more in page faults than the arithmetic does."""
+    if like.device.type != "cpu" or like.numel() > block_size(like.device):
+        return torch.empty(like.shape, dtype=dtype, device=like.device)
+    return _scratch(dtype, like.device)[: like.numel()].view(like.shape)
+
+
 def _fold(signed: torch.Tensor, buckets: int, first_bucket: int = 0) -> torch.Tensor:
-    after = -(first_bucket + signed.shape[1]) % buckets
-    padded = pad(signed, (first_bucket, after)) if first_bucket or after else signed
-    return padded.reshape(len(signed), -1, buckets).sum(1)
+    if first_bucket:
+        return _fold(signed, buckets).roll(first_bucket, 1)
+    whole = signed.shape[1] // buckets * buckets
+    folded = signed[:, :whole].unflatten(1, (whole // buckets, buckets)).sum(1)
+    folded[:, : signed.shape[1] - whole] += signed[:, whole:]
+    return folded
 
 
 def sketch_rows(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
     """The sketch of a matrix whose rows carry the given signs. A row whose signs are zero is left out."""
     columns = _column_signs(rows.shape[1], rows.device)
     blocks = rows.split(max(1, block_size(rows.device) // rows.shape[1]))
-    folded = torch.cat([_fold(block.float() * columns, signs.shape[1]) for block in blocks])
+    folded = torch.cat(
+        [_fold(torch.mul(block.float(), columns, out=_room(block, torch.float32)), signs.shape[1]) for block in blocks]
+    )
     return (folded * signs).where(signs != 0, 0.0).sum(0, dtype=torch.float64)
 
 
@@ -100,7 +116,7 @@ class Summary:
         columns = slice(column, column + block.shape[1])
         row_signs, row_multipliers = _row_keys(row, len(block), block.device)
         values = block.float()
-        signed = values * _column_signs(_ROW, block.device)[columns]
+        signed = torch.mul(values, _column_signs(_ROW, block.device)[columns], out=_room(block, torch.float32))
         self.sketch += (_fold(signed, BUCKETS, column % BUCKETS) * row_signs).sum(0)
         self.squares += signed.square_().sum()
         if hashed:
@@ -108,5 +124,5 @@ class Summary:
             if block.dtype == torch.float64:
                 bits = (block + 0.0).view(torch.int64)
             else:
-                bits = torch.add(values, 0.0, out=signed).view(torch.int32).long()
+                bits = _room(block, torch.int64).copy_(torch.add(values, 0.0, out=signed).view(torch.int32))
             self.bits += (bits.mul_(_column_multipliers(block.device)[columns]).sum(1) * row_multipliers).sum()

@@ -11,7 +11,6 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from orchestrator.record import files
-from orchestrator.store.output import MARKER
 
 _CODE = (".py", ".pyc", ".so", ".pyd", ".dylib", ".pth", ".c", ".cc", ".cpp", ".cu", ".h")
 _READ_WHOLE = 16 * 2**20
@@ -20,7 +19,7 @@ _MAX_FILES = 200_000
 
 def _stamp(status: os.stat_result) -> str:
     """Unlike the modification time, the change time cannot be set back."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def file_identity(path: Path) -> str:
@@ -32,7 +31,7 @@ def file_identity(path: Path) -> str:
         return "unreadable"
 
 
-def _walk(root: str, *, installed: bool) -> Iterator[os.DirEntry[str]]:
+def _walk(root: str, installed: bool, skip: frozenset[str]) -> Iterator[os.DirEntry[str]]:
     """Every file of an installed tree or of a package; elsewhere, code files only."""
     pending, seen = [(root, installed)], set()
     while pending:
@@ -42,11 +41,11 @@ def _walk(root: str, *, installed: bool) -> Iterator[os.DirEntry[str]]:
         except OSError:
             continue
         names = {entry.name for entry in entries}
-        if not installed and folder != root and names & {MARKER, "pyvenv.cfg", "CACHEDIR.TAG"}:
+        if not installed and folder != root and names & {files.OUTPUT_MARKER, "pyvenv.cfg", "CACHEDIR.TAG"}:
             continue
         take_all = take_all or "__init__.py" in names
         for entry in entries:
-            if entry.name.startswith(".") or entry.name == "__pycache__":
+            if entry.name.startswith(".") or entry.name == "__pycache__" or entry.path in skip:
                 continue
             if not entry.is_dir():
                 if take_all or entry.name.endswith(_CODE):
@@ -58,12 +57,12 @@ def _walk(root: str, *, installed: bool) -> Iterator[os.DirEntry[str]]:
                 pending.append((entry.path, take_all))
 
 
-def tree_identity(root: Path, *, installed: bool = False) -> str:
+def tree_identity(root: Path, *, installed: bool = False, skip: frozenset[str] = frozenset()) -> str:
     """Source trees go by content. Installed ones are too large for that, and go by each file's stamp."""
     if root.is_file():
         return file_identity(root)
     digest = hashlib.sha256()
-    for count, entry in enumerate(_walk(str(root), installed=installed)):
+    for count, entry in enumerate(_walk(str(root), installed, skip)):
         if count > _MAX_FILES:
             return uuid.uuid4().hex  # in doubt, run again
         with contextlib.suppress(OSError):

@@ -1,0 +1,79 @@
+"""Fixes what a SLURM launch will run at the moment of submission. What cannot be copied is fingerprinted."""
+
+import dataclasses
+import functools
+import shutil
+from pathlib import Path
+
+from orchestrator import paths
+from orchestrator.config import trees
+from orchestrator.fingerprint import tree_identity
+from orchestrator.launchers.slurm import layout
+from orchestrator.plan.command import accelerate_launch, run_variables
+from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.record import files
+from orchestrator.store.keys import code_roots, named_files
+
+_ROLE = "from orchestrator.roles import main\n\nmain()\n"
+
+
+def _copy_twinrun(code: Path) -> None:
+    unwanted = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(paths.PACKAGE, code / "orchestrator", ignore=unwanted)
+    for name, source in (("conf", paths.CONF), ("recipes", paths.RECIPES)):
+        shutil.copytree(source, code / "orchestrator" / name, ignore=unwanted, dirs_exist_ok=True)
+    files.write_bytes(code / "slurm_role.py", _ROLE.encode())
+
+
+def _secret_holders(run: PlannedRun) -> dict[str, str]:
+    names = (name for name in run.spec.side.env if trees.is_secret(f"env.{name}"))
+    return {name: f"TWINRUN_SECRET_{files.digest([run.folder, name])[:16]}" for name in names}
+
+
+def secrets(plan: Plan) -> dict[str, str]:
+    """They reach the jobs in the environment, and never through a file."""
+    return {holder: run.spec.side.env[name] for run in plan.runs for name, holder in _secret_holders(run).items()}
+
+
+def freeze(plan: Plan, output: Path) -> None:
+    code = output / layout.CODE
+    _copy_twinrun(code)
+    scripts = {run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}
+    frozen = frozenset(
+        map(str, (paths.PACKAGE, paths.RECIPES, paths.CONF, *(Path(script).resolve() for script in scripts)))
+    )
+    digest = functools.cache(functools.partial(tree_identity, skip=frozen))
+    for run in plan.runs:
+        spec, folder = run.spec, output / run.folder
+        settings = files.read_json(folder / files.SPEC)
+        if spec.side.recipe.path:
+            shutil.copyfile(spec.side.recipe.path, folder / files.FROZEN_SCRIPT)
+        else:
+            files.write_json(
+                folder / files.SPEC,
+                settings | {"script": str(code / "orchestrator/recipes" / Path(settings["script"]).name)},
+            )
+        # A checkout of twinrun is on the path only for the package, which has been copied.
+        roots = {
+            root: installed for root, installed in code_roots(spec).items() if installed or root != paths.PACKAGE.parent
+        }
+        read = [*named_files(spec), *(sorted(Path(spec.model.folder).iterdir()) if spec.model.folder else ())]
+        roots |= {Path(path).absolute(): False for path in read if Path(path).is_file()}
+        holders = _secret_holders(run)
+        task = layout.Task(
+            world_size=spec.world_size,
+            nodes=spec.nodes,
+            cpus=spec.world_size // spec.nodes * (plan.launcher.cpus_per_rank or plan.launcher.threads),
+            after=run.after.folder if run.after else None,
+            command=accelerate_launch(spec),
+            variables={name: value for name, value in run_variables(spec).items() if name not in holders},
+            secrets=holders,
+            working_folder=str(Path.cwd()),
+            fingerprints=[
+                (str(root), installed, digest(root, installed=installed))
+                for root, installed in roots.items()
+                if str(root) not in frozen
+            ],
+            frozen=sorted(frozen),
+        )
+        files.write_json(folder / layout.TASK, dataclasses.asdict(task))

@@ -1,0 +1,109 @@
+"""Groups runs into job arrays, and writes their batch scripts with submitit."""
+
+import itertools
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from submitit.slurm.slurm import _as_sbatch_flag, _make_sbatch_string
+
+from orchestrator.config.schema import Launcher
+from orchestrator.launchers.slurm import layout
+from orchestrator.plan.cluster import Shape, hours, sbatch_options, shape_of
+from orchestrator.plan.spec import PlannedRun
+from orchestrator.record import files
+
+_CONTROLLER_MINUTES = 10  # at the least, since it asks to be requeued a minute before its limit
+
+
+@dataclass(frozen=True)
+class Batch:
+    name: str
+    shape: Shape
+    jobs: list[list[str]]  # for each job of the array, the folders of the runs that it makes in turn
+
+
+def _shape(run: PlannedRun, launcher: Launcher) -> Shape:
+    return shape_of(run.spec.world_size, run.spec.device, launcher)
+
+
+def group(runs: list[PlannedRun], launcher: Launcher, array_limit: int, stem: str = "batch") -> list[Batch]:
+    """A run that resumes another goes in a later batch, or later in the same job."""
+    if launcher.pack:
+        shapes = [_shape(run, launcher) for run in runs]
+        largest = Shape(*(max(getattr(shape, field) for shape in shapes) for field in ("nodes", "ranks", "gpus")))
+        return [Batch(f"{stem}-1", largest, [[run.folder for run in runs]])]
+
+    def kind(run: PlannedRun) -> tuple[int, Shape]:
+        return len(run.chain), _shape(run, launcher)
+
+    # Half the cap, so that one array can be queued while the one before it drains.
+    size = min(array_limit, launcher.max_jobs if len(runs) <= launcher.max_jobs else max(1, launcher.max_jobs // 2))
+    batches: list[Batch] = []
+    for (_, shape), alike in itertools.groupby(sorted(runs, key=kind), kind):
+        jobs = [[run.folder] for run in alike]
+        for start in range(0, len(jobs), size):
+            batches.append(Batch(f"{stem}-{len(batches) + 1}", shape, jobs[start : start + size]))
+    return batches
+
+
+def _script(output: Path, launcher: Launcher, options: dict[str, object], role: list[str]) -> str:
+    """An option set to null or false is left out, whoever set it first."""
+    logs = str(output / layout.JOB_LOGS).replace("%", "%%")
+    site = {key: getattr(launcher, key) for key in ("partition", "account", "qos", "time")}
+    log = f"{logs}/{'%A_%a' if 'array' in options else '%j'}.log"
+    chosen = {"job-name": "twinrun", "output": log, "open-mode": "append", "requeue": True} | site | options
+    command = "exec " + shlex.join([sys.executable, str(output / layout.CODE / "slurm_role.py"), *role])
+    # submitit's own header has flags that cannot be taken out, such as a wckey, which some sites reject.
+    body = _make_sbatch_string(command, "-", setup=list(launcher.setup), use_srun=False).partition("\n\n# setup")[2]
+    flags = {key: value for key, value in chosen.items() if value is not None and value is not False}
+    header = "".join(f"{_as_sbatch_flag(key, value)}\n" for key, value in flags.items())
+    return f"#!/bin/bash\n{header}\n# setup{body}"
+
+
+def _resources(batch: Batch, launcher: Launcher) -> dict[str, object]:
+    shape, own = batch.shape, sbatch_options(launcher.sbatch)
+    by_hand = any(key.startswith("gpus") for key in own) or "gpu" in str(own.get("gres"))
+    gpus = f"{launcher.gpu_type}:{shape.gpus}" if launcher.gpu_type else shape.gpus
+    return {
+        "nodes": shape.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": shape.ranks * (launcher.cpus_per_rank or launcher.threads),
+        "gpus-per-node": gpus if shape.gpus and not by_hand else None,
+        "mem": launcher.mem,
+        "constraint": launcher.constraint,
+        **({"array": f"0-{len(batch.jobs) - 1}"} if len(batch.jobs) > 1 else {}),
+    } | own
+
+
+def script_of(output: Path, batch: Batch) -> Path:
+    return output / layout.HOME / f"{batch.name}.sh"
+
+
+def write_batch(output: Path, batch: Batch, launcher: Launcher) -> None:
+    files.write_json(script_of(output, batch).with_suffix(".json"), batch.jobs)
+    script = _script(output, launcher, _resources(batch, launcher), ["head", str(output), batch.name])
+    files.write_bytes(script_of(output, batch), script.encode())
+
+
+def write_controller(output: Path, launcher: Launcher) -> None:
+    """The small CPU job that carries a detached launch on. It requeues itself when its time is nearly up."""
+    short = (hours(launcher.time) or 1) * 60 < _CONTROLLER_MINUTES
+    options: dict[str, object] = {
+        "job-name": "twinrun-controller",
+        "nodes": 1,
+        "cpus-per-task": 1,
+        "mem": "4G",
+        "signal": "B:USR1@60",
+    }
+    options |= {"time": _CONTROLLER_MINUTES} if short else {}
+    script = _script(output, launcher, options | sbatch_options(launcher.controller), ["controller", str(output)])
+    files.write_bytes(output / layout.CONTROLLER, script.encode())
+
+
+def gpu_hours(batches: list[Batch], launcher: Launcher) -> float | None:
+    """The most that one attempt at every job can take; None if the jobs have no time limit."""
+    gpus = sum(batch.shape.nodes * batch.shape.gpus * len(batch.jobs) for batch in batches)
+    limit = hours(sbatch_options(launcher.sbatch).get("time", launcher.time))
+    return gpus * limit if limit else None if gpus else 0.0

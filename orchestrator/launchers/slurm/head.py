@@ -1,0 +1,110 @@
+"""Runs a job's runs in turn with `srun`, and writes how each ended.
+
+It writes nothing for a run that SLURM itself stopped. The driver learns of that from the job's state.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from orchestrator.config.schema import Launcher
+from orchestrator.launchers.faults import exits_in_log, find_fault, tail
+from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm.node import CHANGED
+from orchestrator.launchers.watch import Watch
+from orchestrator.plan.stored import load_plan
+from orchestrator.record import files
+from orchestrator.record.run import Fault
+
+_STOPPED_BY_SLURM = re.compile(r"\*\*\* (STEP|JOB) .* CANCELLED AT|[Nn]ode failure")
+_OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|exceeded memory limit", re.IGNORECASE)
+_SETTLE = 1.0  # seconds for SLURM's own signal to arrive, if it was SLURM that ended the step
+
+
+class JobEnding(Exception):
+    """SLURM is taking the allocation away."""
+
+
+class Head:
+    def __init__(self, output: Path, settings: Launcher) -> None:
+        self._output, self._settings = output, settings
+
+    def _srun(self, folder: Path, attempt: Path, task: layout.Task) -> list[str]:
+        return [
+            *("srun", f"--nodes={task.nodes}", f"--ntasks={task.nodes}", "--ntasks-per-node=1"),
+            *(f"--cpus-per-task={task.cpus}", "--kill-on-bad-exit=1", "--export=ALL", *self._settings.srun_args),
+            *(sys.executable, str(self._output / layout.CODE / "slurm_role.py"), "node"),
+            *(str(folder), str(attempt), str(self._settings.file_timeout)),
+        ]
+
+    def _failure(self, attempt: Path, task: layout.Task) -> Fault:
+        time.sleep(_SETTLE)
+        log = tail(attempt / files.LAUNCHER_LOG)
+        if found := re.search(f"{CHANGED}(.*)", log):
+            return Fault("changed", f"{found[1]} has changed since the launch was submitted", files.LAUNCHER_LOG)
+        if _OUT_OF_MEMORY.search(log):
+            return Fault(
+                "out_of_memory", "SLURM killed it for exceeding its memory. Raise launcher.mem", files.LAUNCHER_LOG
+            )
+        # srun also cancels the step itself, once one of its tasks has failed.
+        cancelled, failed = _STOPPED_BY_SLURM.search(log), re.search(r"task \d+: Exited with exit code", log)
+        if cancelled and (not failed or cancelled.start() < failed.start() or "DUE TO" in log):
+            raise JobEnding
+        return find_fault(attempt, task.world_size, exits_in_log(log), killed_for_memory=False)
+
+    def _attempt(self, folder: Path, attempt: Path, task: layout.Task) -> layout.Ending:
+        (attempt / files.LOGS).mkdir(parents=True)
+        watch, fault = Watch(attempt, self._settings), None
+        with (attempt / files.LAUNCHER_LOG).open("ab") as log:
+            step = subprocess.Popen(self._srun(folder, attempt, task), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            while step.poll() is None and not (fault := watch.overdue()):
+                time.sleep(0.2)
+                watch.look()
+        finally:
+            step.terminate()
+            if not layout.wait_for(lambda: step.poll() is not None, 60):
+                step.kill()
+        if fault is None and step.returncode:
+            fault = self._failure(attempt, task)
+        elif fault is None:
+            visible = layout.record_visible(folder)
+            layout.wait_for(lambda: visible(attempt), self._settings.file_timeout)
+        return layout.Ending(fault, watch.seconds)
+
+    def _run(self, folder: Path) -> None:
+        """Each attempt has a folder of its own, so a rank left over from another cannot write into its record."""
+        task, retries = layout.read_task(folder), self._settings.retries
+        if task.after and (before := layout.read_ending(self._output / task.after)) and before.fault:
+            return  # the driver reports it with its predecessor's fault
+        while (number := len(layout.attempts(folder)) + 1) <= retries + 1:
+            attempt = folder / layout.ATTEMPTS / str(number)
+            ending = self._attempt(folder, attempt, task)
+            if not (ending.fault and ending.fault.kind == "port_taken" and number <= retries):
+                for name in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT):
+                    shutil.rmtree(folder / name, ignore_errors=True)
+                    if (attempt / name).exists():
+                        (attempt / name).rename(folder / name)
+                return layout.write_ending(folder, ending)
+        message = f"it was interrupted {retries + 1} times, and launcher.retries={retries}"
+        return layout.write_ending(folder, layout.Ending(Fault("preempted", message, layout.ATTEMPTS)))
+
+    def run(self, folders: list[str]) -> None:
+        for name in folders:
+            # Decided before a requeue, or cancelled while this job waited.
+            if not (layout.read_ending(self._output / name) or (self._output / layout.CANCELLED).exists()):
+                self._run(self._output / name)
+
+
+def run_head(output: Path, batch: str) -> int:
+    tasks = files.read_json(output / layout.HOME / f"{batch}.json")
+    try:
+        Head(output, load_plan(output)[0].launcher).run(tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
+    except JobEnding:
+        time.sleep(10)  # so that the job gets the state that SLURM is giving it
+        return 1
+    return 0

@@ -1,0 +1,90 @@
+"""The files through which the driver, heads and nodes talk."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.record import files
+from orchestrator.record.run import Fault
+
+# In the output folder.
+HOME = "slurm"
+CODE = f"{HOME}/code"
+LEDGER = f"{HOME}/ledger.json"
+CANCELLED = f"{HOME}/cancelled"
+CONTROLLER = f"{HOME}/controller.sh"
+JOB_LOGS = f"{HOME}/logs"
+# In a run's folder.
+TASK = "task.json"
+ATTEMPTS = "attempts"
+ENDING = "ending.json"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a head and its nodes need to know of a run."""
+
+    world_size: int
+    nodes: int
+    cpus: int
+    after: str | None  # the folder, under the output folder, of the run that must succeed first
+    command: list[str]
+    variables: dict[str, str]
+    secrets: dict[str, str]  # each variable's name, and that of the inherited one which holds its value
+    working_folder: str
+    fingerprints: list[tuple[str, bool, str]]  # a path, whether it is an installed tree, and its digest
+    frozen: list[str]  # paths that the fingerprints leave out
+
+
+@dataclass(frozen=True)
+class Ending:
+    fault: Fault | None
+    seconds: float = 0.0
+
+
+def read_task(folder: Path) -> Task:
+    return Task(**files.read_json(folder / TASK))
+
+
+def write_ending(folder: Path, ending: Ending) -> None:
+    files.write_json(folder / ENDING, dataclasses.asdict(ending))
+
+
+def read_ending(folder: Path) -> Ending | None:
+    with contextlib.suppress(OSError, ValueError):
+        found = files.read_json(folder / ENDING)
+        return Ending(Fault(**found["fault"]) if found["fault"] else None, found["seconds"])
+    return None
+
+
+def attempts(folder: Path) -> list[Path]:
+    return sorted((folder / ATTEMPTS).glob("[0-9]*"), key=lambda path: int(path.name))
+
+
+def record_visible(folder: Path) -> Callable[[Path], bool]:
+    """A test of whether a shared disk shows, in some folder, all that the ranks of this run wrote."""
+    spec = files.read_json(folder / files.SPEC)
+
+    def visible(written_in: Path) -> bool:
+        try:
+            for rank in range(spec["world_size"]):
+                steps = files.read_json(written_in / files.rank_report(rank))["observed"]["steps"]
+                for step in range(spec["first_step"], spec["first_step"] + steps) if spec["probe"] else ():
+                    (written_in / files.rank_step(rank, step)).stat()
+        except (OSError, ValueError, KeyError):
+            return False
+        return True
+
+    return visible
+
+
+def wait_for(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

@@ -1,0 +1,107 @@
+"""A launch's plan as a file, from which it can be finished and judged later without composing anything again."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from orchestrator.config import trees
+from orchestrator.config.schema import SIDES, Checks, Launcher, Level
+from orchestrator.errors import UsageError
+from orchestrator.plan.spec import Pair, Plan, PlannedRun, Refused, RunSpec
+from orchestrator.record import files
+
+FORMAT_VERSION = 1
+FILE = "plan.json"
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: str
+    key: str
+    after: str | None
+    spec: RunSpec
+
+
+@dataclass(frozen=True)
+class _Pair:
+    name: str
+    axes: dict[str, Any]
+    overrides: tuple[str, ...]
+    differences: dict[str, tuple[Any, Any]]
+    level: Level
+    checks: Checks
+    notes: tuple[str, ...]
+    baseline: str
+    candidate: str
+    noise: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Document:
+    format_version: int
+    name: str
+    program: tuple[str, ...]
+    launcher: Launcher
+    runs: list[_Run]
+    points: list[_Pair | Refused]
+
+
+def _stored_run(run: PlannedRun, key: str) -> _Run:
+    """The run's folder holds its documents already, and secrets are never written."""
+    side = dataclasses.replace(run.spec.side, env=trees.hide_secrets(run.spec.side.env, "env."))
+    spec = dataclasses.replace(run.spec, side=side, previous=None, documents=None)
+    return _Run(run.folder, key, run.after.folder if run.after else None, spec)
+
+
+def _stored_point(point: Pair | Refused) -> _Pair | Refused:
+    point = dataclasses.replace(point, axes=trees.hide_secrets(point.axes))
+    if isinstance(point, Refused):
+        return point
+    runs: dict[str, Any] = {side: getattr(point, side).folder for side in SIDES}
+    runs["noise"] = tuple(run.folder for run in point.noise)
+    return _Pair(**vars(point) | runs)
+
+
+def save_plan(folder: Path, plan: Plan, keys: dict[str, str]) -> None:
+    runs = [_stored_run(run, keys[run.folder]) for run in plan.runs]
+    document = _Document(
+        FORMAT_VERSION, plan.name, plan.program, plan.launcher, runs, list(map(_stored_point, plan.points))
+    )
+    files.write_bytes(folder / FILE, TypeAdapter(_Document).dump_json(document))
+
+
+def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
+    """The plan, and the key of each run by its folder."""
+    try:
+        if (version := files.read_json(folder / FILE)["format_version"]) > FORMAT_VERSION:
+            raise UsageError(f"{folder} was written by a newer twinrun (format {version}).")
+        document = TypeAdapter(_Document).validate_json((folder / FILE).read_bytes())
+    except OSError:
+        raise UsageError(f"{folder} holds no launch: it has no {FILE}. Give a launch's output_dir.") from None
+    except (ValueError, KeyError, TypeError, ValidationError):
+        raise UsageError(f"{folder / FILE} is damaged.") from None
+    runs: dict[str, PlannedRun] = {}
+    for run in document.runs:
+        after = runs[run.after] if run.after else None
+        runs[run.folder] = PlannedRun(
+            run.folder, dataclasses.replace(run.spec, previous=after.spec if after else None), after
+        )
+
+    def point(stored: _Pair | Refused) -> Pair | Refused:
+        if isinstance(stored, Refused):
+            return stored
+        found: dict[str, Any] = {side: runs[getattr(stored, side)] for side in SIDES}
+        found["noise"] = tuple(runs[name] for name in stored.noise)
+        return Pair(**vars(stored) | found)
+
+    plan = Plan(
+        name=document.name,
+        program=document.program,
+        launcher=document.launcher,
+        points=tuple(map(point, document.points)),
+        runs=tuple(runs.values()),
+    )
+    return plan, {run.folder: run.key for run in document.runs}

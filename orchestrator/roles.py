@@ -1,0 +1,28 @@
+"""What a frozen copy of twinrun is started as inside a job: a head, a node, or a detached launch's controller."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def _controller(output: str) -> int:
+    from orchestrator.cli import main as command
+    from orchestrator.launchers.slurm.scheduler_calls import Slurm
+
+    signal.signal(signal.SIGUSR1, lambda *_: Slurm().requeue(os.environ["SLURM_JOB_ID"]))
+    return command(["collect", output])
+
+
+def main() -> NoReturn:
+    role, *arguments = sys.argv[1:]
+    if role == "controller":
+        sys.exit(_controller(arguments[0]))
+    if role == "head":
+        from orchestrator.launchers.slurm.head import run_head
+
+        sys.exit(run_head(Path(arguments[0]), arguments[1]))
+    from orchestrator.launchers.slurm.node import run_node
+
+    sys.exit(run_node(Path(arguments[0]), Path(arguments[1]), float(arguments[2])))

@@ -1,0 +1,299 @@
+"""Launches on a real cluster."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.cluster import obstacle, running_cluster
+from tests.support import LAUNCH, SCRIPTS, Launch, command, setting, twinrun, wait_until
+
+pytestmark = pytest.mark.slurm
+
+SLURM = "launcher=slurm", "launcher.poll=0.5", "train.steps=2", "checks.level=approximate"
+TWO_NODES = "candidate.parallelism.dp_replicate=2", "launcher.ranks_per_node=1"
+TRIVIAL = setting("recipe.path", SCRIPTS / "trivial.py")
+
+
+def cluster_or_skip(**options):
+    if reason := obstacle():
+        (pytest.fail if os.environ.get("TWINRUN_REQUIRE_SLURM") else pytest.skip)(reason)
+    return running_cluster(**options)
+
+
+@pytest.fixture(scope="module")
+def accounted():
+    with cluster_or_skip(accounting=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def unaccounted():
+    with cluster_or_skip(accounting=False) as cluster:
+        yield cluster
+
+
+class Site:
+    """One test's use of a cluster."""
+
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder, self.out = cluster, folder, folder / "out"
+        self.gate = folder / "gate" / "open"
+        self.gate.parent.mkdir()
+        self.held = TRIVIAL, setting("candidate.env.GATE", self.gate.parent)
+
+    def _popen(self, arguments, log):
+        return subprocess.Popen(
+            [*self.cluster.prefix, *arguments],
+            env=os.environ | self.cluster.env,
+            stdout=log,
+            stderr=log,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+    @contextmanager
+    def started(self, *arguments, within=()):
+        """Yields the launcher. Afterwards `self.launch` says how it ended."""
+        with (
+            (self.folder / "log").open("w") as log,
+            self._popen([*within, *command(self.out, *SLURM, *arguments)], log) as launcher,
+        ):
+            try:
+                yield launcher
+                launcher.wait(400)
+            finally:
+                launcher.kill()
+        self.launch = Launch(launcher.returncode, (self.folder / "log").read_text(), self.out)
+
+    def run(self, *arguments, **options):
+        with self.started(*arguments, **options):
+            pass
+        return self.launch
+
+    def later(self, name):
+        with self._popen([*LAUNCH, name, str(self.out)], subprocess.PIPE) as process:
+            text = b"".join(process.communicate(timeout=400)).decode()
+        return Launch(process.returncode, text, self.out)
+
+    def waiting_ranks(self, count):
+        """The process ids, by rank, once this many have reached the gate in all and the baseline has ended."""
+        wait_until(
+            lambda: (
+                len(list(self.gate.parent.glob("waiting-*"))) >= count
+                and (self.out / "runs/baseline/ending.json").exists()
+            ),
+            240,
+        )
+        newest = sorted(self.gate.parent.glob("waiting-*"), key=lambda path: path.stat().st_mtime)
+        return {int(path.name.split("-")[1]): int(path.name.split("-")[2]) for path in newest}
+
+    def candidate_job(self):
+        return wait_until(
+            lambda: next((job for job, script in self.cluster.jobs("RUNNING").items() if "batch-2" in script), None)
+        )
+
+    def ledger(self):
+        return json.loads((self.out / "slurm/ledger.json").read_text())
+
+
+def site_on(cluster, folder):
+    site = Site(cluster, folder)
+    yield site
+    try:
+        wait_until(lambda: not cluster.jobs(), 30)  # no job is left
+    finally:
+        site.gate.touch()
+        cluster.run("scancel", "--user=root")
+
+
+@pytest.fixture
+def site(accounted, tmp_path):
+    yield from site_on(accounted, tmp_path)
+
+
+@pytest.fixture
+def bare_site(unaccounted, tmp_path):
+    yield from site_on(unaccounted, tmp_path)
+
+
+def test_cp_across_two_nodes_gives_the_local_losses(site, tmp_path):
+    launch = site.run(
+        "+experiment=cp_equivalence", "launcher.ranks_per_node=1", "launcher.gpus_per_node=1", "device=cpu"
+    )
+    assert launch.code == 0, launch.text
+    local = twinrun(tmp_path / "local", "+experiment=cp_equivalence", *SLURM[2:], "device=cpu")
+    assert launch.losses(launch.pair["candidate"]) == local.losses(local.pair["candidate"])
+    job = site.ledger()["entries"][1]["job"]
+    assert {"gres/gpu=2", "node=2"} <= set(site.cluster.run("sacct", "-nPX", "-j", job, "-o", "AllocTRES").split(","))
+
+
+def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(site):
+    sweep = (
+        "-m",
+        TRIVIAL,
+        "candidate.parallelism.dp_replicate=2,4",
+        "launcher.ranks_per_node=2",
+        "checks.level=rounding",
+    )
+    assert site.run(*sweep, "checks.noise.runs=3", "launcher.detach=true").code == 0
+    assert site.later("status").code == 4
+    wait_until(lambda: site.ledger()["entries"][0]["job"])
+    (controller,) = (job for job, script in site.cluster.jobs().items() if script.endswith("controller.sh"))
+    site.cluster.run("scancel", "--batch", "--signal=USR1", controller)  # as near its time limit
+    wait_until((site.out / "result.json").exists, 400)
+    assert [(pair["verdict"], pair["candidate"]["world_size"]) for pair in site.launch.result["pairs"]] == [
+        ("pass", 2),
+        ("pass", 4),
+    ]
+    entries = site.ledger()["entries"]
+    assert [(len(entry["batch"]["jobs"]), entry["batch"]["shape"]["nodes"], entry["offers"]) for entry in entries] == [
+        (4, 1, 1),
+        (1, 1, 1),
+        (1, 1, 1),
+        (1, 2, 1),
+    ]
+    assert site.later("status").code == 0
+
+
+def test_a_run_that_loads_waits_for_the_one_that_saves(bare_site):
+    launch = bare_site.run("recipe=loop", "model=mlp", "candidate.checkpoint.at=[1]", "checks.level=exact")
+    assert launch.code == 0, launch.text
+    assert [entry["batch"]["jobs"][-1] for entry in bare_site.ledger()["entries"]] == [
+        ["runs/checkpoint.at=1+to_step_1"],
+        ["runs/checkpoint.at=1"],
+    ]
+
+
+def test_odd_text_arrives_as_typed_in_a_packed_job_submitted_from_another(site):
+    odd = "a b 'c' \"d\" $HOME %j `e`"
+    site.out = site.folder / odd
+    text = (
+        setting("candidate.env.AS_TYPED", odd),
+        "candidate.env.MY_TOKEN=hunter2",
+        setting("launcher.sbatch.comment", odd),
+    )
+    arguments = "candidate.recipe.args=[" + setting("", odd)[1:] + "]"
+    launch = site.run(TRIVIAL, arguments, *text, "launcher.pack=true", within=["srun", "--nodes=1", "--ntasks=1"])
+    assert launch.code == 0, launch.text
+    log = (site.out / launch.pair["candidate"]["dir"] / "logs/rank0.log").read_text()
+    assert f"{json.dumps(odd)}] variable: {json.dumps(odd)} 2retnuh" in log
+    (entry,) = site.ledger()["entries"]
+    assert site.cluster.run("squeue", "-h", "-t", "all", "-j", entry["job"], "-o", "%k") == odd
+    assert (site.out / "slurm/logs" / f"{entry['job']}.log").exists()
+    assert not [path for path in site.out.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_runs_can_use_the_allocation_that_they_are_launched_in(site):
+    launch = site.run(TRIVIAL, *TWO_NODES, "launcher.in_allocation=true", within=["salloc", "--nodes=2"])
+    assert launch.code == 0, launch.text
+    assert not list(site.out.glob("slurm/*.sh"))
+
+
+def test_a_requeue_a_preemption_and_a_lost_node_each_start_a_fresh_attempt(site):
+    cluster = site.cluster
+    with site.started(*site.held, *TWO_NODES, "launcher.retries=3"):
+        site.waiting_ranks(2)
+        cluster.run("scontrol", "requeue", site.candidate_job())
+        site.waiting_ranks(4)
+        cluster.run("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=true")
+        site.waiting_ranks(6)
+        cluster.run("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+        wait_until(lambda: not cluster.jobs("RUNNING"))
+        site.gate.touch()
+        cluster.run("scontrol", "update", "nodename=n2", "state=resume")
+    assert site.launch.code == 0, site.launch.text
+    assert len(list((site.out / site.launch.pair["candidate"]["dir"] / "attempts").iterdir())) == 4
+
+
+def test_a_job_that_is_not_requeued_is_submitted_again_but_not_for_ever(bare_site):
+    with bare_site.started(
+        *bare_site.held, *TWO_NODES, "launcher.retries=1", "launcher.sbatch={requeue:null,no-requeue:true}"
+    ):
+        for ranks in (2, 4):
+            bare_site.waiting_ranks(ranks)
+            bare_site.cluster.run("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=true")
+    assert (bare_site.launch.code, bare_site.launch.pair["candidate"]["fault"]["kind"]) == (3, "preempted")
+    assert len(bare_site.ledger()["entries"]) == 3
+
+
+@pytest.mark.parametrize(("how", "kind"), [("scancel", "cancelled"), ("kill", "dead_rank"), ("time", "timeout")])
+def test_a_stopped_job_is_reported_as_what_it_is_with_no_accounting(bare_site, how, kind):
+    with bare_site.started(*bare_site.held, *TWO_NODES):
+        ranks, job = bare_site.waiting_ranks(2), bare_site.candidate_job()
+        if how == "kill":
+            os.kill(ranks[1], signal.SIGKILL)
+        elif how == "time":
+            bare_site.cluster.run("scontrol", "update", f"jobid={job}", "endtime=now+2")
+        else:
+            bare_site.cluster.run("scancel", job)
+    pair = bare_site.launch.pair
+    assert (bare_site.launch.code, pair["candidate"]["fault"]["kind"], pair["baseline"]["fault"]) == (3, kind, None)
+    wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/cwd") for pid in ranks.values()), 20)  # noqa: PTH110
+
+
+def test_a_killed_launcher_is_collected_and_nothing_is_submitted_twice(site):
+    with site.started(*site.held, *TWO_NODES) as launcher:
+        site.waiting_ranks(2)
+        launcher.kill()
+    ledger = site.ledger()
+    ledger["entries"][1]["job"] = None  # as if it had been killed before it heard sbatch's answer
+    (site.out / "slurm/ledger.json").write_text(json.dumps(ledger))
+    status = site.later("status")
+    assert (status.code, "Nothing is carrying it on" in status.text) == (4, True)
+    site.gate.touch()
+    collected = site.later("collect")
+    assert (collected.code, collected.result["verdict"]) == (0, "pass"), collected.text
+    assert site.ledger()["calls"]["sbatch"] == 2
+
+
+def test_ctrl_c_cancels_the_jobs_and_the_same_command_runs_what_is_missing(site):
+    with site.started(*site.held, *TWO_NODES) as launcher:
+        site.waiting_ranks(2)
+        wait_until((site.out / "runs/baseline/run.json").exists)
+        launcher.send_signal(signal.SIGINT)
+    assert site.launch.code == 130
+    wait_until(lambda: not site.cluster.jobs(), 30)
+    site.gate.touch()
+    again = site.run(*site.held, *TWO_NODES)
+    assert (again.code, again.pair["baseline"]["cached"], again.pair["candidate"]["cached"]) == (0, True, False)
+
+
+def test_cancel_stops_a_detached_launch(site):
+    assert site.run(*site.held, "launcher.detach=true", "launcher.sbatch.hold=true").code == 0
+    wait_until(lambda: len(site.cluster.jobs()) == 3)
+    cancelled = site.later("cancel")
+    assert (cancelled.code, cancelled.pair["candidate"]["fault"]["kind"]) == (0, "cancelled")
+    assert site.later("status").code == 3
+
+
+def test_the_script_is_frozen_and_a_changed_neighbour_is_an_error(site):
+    for side in ("baseline", "candidate"):
+        (site.folder / side).mkdir()
+        shutil.copy(SCRIPTS / "trivial.py", site.folder / side)
+    scripts = [setting(f"{side}.recipe.path", site.folder / side / "trivial.py") for side in ("baseline", "candidate")]
+    with site.started(*scripts, "launcher.sbatch.hold=true"):
+        job = next(iter(wait_until(site.cluster.jobs))).partition("_")[0]
+        (site.folder / "baseline/trivial.py").write_text("raise SystemExit('edited')")
+        (site.folder / "candidate/neighbour.py").write_text("")
+        site.cluster.run("scontrol", "release", job)
+    pair = site.launch.pair
+    assert (site.launch.code, pair["baseline"]["fault"], pair["candidate"]["fault"]["kind"]) == (3, None, "changed")
+    assert str(site.folder / "candidate") in pair["reason"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kind", "words"),
+    [
+        (["launcher.partition=nowhere"], "rejected", "Invalid partition name"),
+        (["launcher.setup=['echo no such module; exit 1']"], "job_failed", "no such module"),
+        (["launcher.sbatch.hold=true", "launcher.queue_timeout=1"], "timeout", "JobHeld"),
+    ],
+)
+def test_a_job_that_never_runs_says_why(site, overrides, kind, words):
+    launch = site.run("+experiment=cp_equivalence", *overrides)
+    assert (launch.code, launch.pair["candidate"]["fault"]["kind"]) == (3, kind)
+    assert words in launch.pair["reason"]
