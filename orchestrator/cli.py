@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ _GO_ON = "The same command will run only what is missing."
 _COMMANDS = {
     "list": "the experiments, a line each",
     "plan": "show what would run and write its config files; start nothing",
+    "compare": "A B: judge two run folders, or two loss logs",
     "status": "DIR: look at an earlier launch",
     "collect": "DIR: finish an earlier launch, and judge it",
     "cancel": "DIR: stop an earlier launch's jobs",
@@ -65,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml"
     )
+    parser.add_argument("--column", action="append", default=[], metavar="NAME", help="the loss's column for `compare`")
     return parser
 
 
@@ -125,6 +128,17 @@ def _run(arguments: Sequence[str] | None) -> int:
             raise UsageError(f"`list` takes no {words[0]!r}.")
         print_rows(console, list(catalog.experiments().items()), indent=0)
         return 0
+    if options.column and command != "compare":
+        raise UsageError("--column is for `compare`.")
+    if command == "compare":
+        from orchestrator.launch.compare import compare
+
+        if len(words) < 2 or ("=" in words[1] and not Path(words[1]).exists()):
+            raise UsageError("`compare` takes two run folders or loss logs, the baseline first.")
+        request = dataclasses.replace(
+            build_request(parse_overrides(words[2:], multirun=False), catalog), name="compare"
+        )
+        return _show(compare([Path(word).expanduser() for word in words[:2]], options.column, request), console)
     request = build_request(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:
         print(to_yaml(request.document), end="")
@@ -142,6 +156,8 @@ def _stop(*_: object) -> NoReturn:
 
 def program() -> NoReturn:
     """Skips the interpreter's teardown, which takes half a second once torch has been imported."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # cron's locale may know only ASCII
     code = main()
     with contextlib.suppress(OSError):
         sys.stdout.flush()

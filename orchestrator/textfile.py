@@ -36,4 +36,4 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    return "".join(f"{line}\n" for line in read_lines(path))
+    return "\n".join(read_lines(path)) + "\n"

@@ -204,7 +204,7 @@ def test_a_requeue_a_preemption_and_a_lost_node_each_start_a_fresh_attempt(site)
         cluster.run("scontrol", "update", "nodename=n2", "state=down", "reason=test")
         wait_until(lambda: not cluster.jobs("RUNNING"))
         site.gate.touch()
-        cluster.run("scontrol", "update", "nodename=n2", "state=resume")
+        cluster.run("scontrol", "update", "nodename=n2", "state=resume", check=False)  # it may be back already
     assert site.launch.code == 0, site.launch.text
     assert len(list((site.out / site.launch.pair["candidate"]["dir"] / "attempts").iterdir())) == 4
 

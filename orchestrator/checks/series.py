@@ -23,9 +23,19 @@ def _first_not_finite(values: Sequence[float]) -> float:
 
 
 def check_series(
-    name: Quantity, baseline: Sequence[float], candidate: Sequence[float], *, rtol: float, atol: float
+    name: Quantity,
+    baseline: Sequence[float],
+    candidate: Sequence[float],
+    *,
+    rtol: float,
+    atol: float,
+    steps: Sequence[int] = range(1, 2**62),
+    rounding: Sequence[float] = (),
 ) -> Check:
-    """`assert_close` alone would pass two empty lists, and two infinities."""
+    """`assert_close` alone would pass two empty lists, and two infinities.
+
+    `rounding` is how much of each difference may come from the digits that were logged.
+    """
     if not baseline or not candidate:
         return Check(name, "not_checked", f"the {'candidate' if baseline else 'baseline'} logged none")
     broken = _first_not_finite(baseline), _first_not_finite(candidate)
@@ -33,24 +43,31 @@ def check_series(
     sound = int(min(shared, min(broken) - 1))
     ours, theirs = (torch.tensor(values[:sound], dtype=torch.float64) for values in (baseline, candidate))
     largest = float((theirs - ours).abs().max()) if sound else math.nan
+    if rounding:
+        slack = torch.tensor(rounding[:sound], dtype=torch.float64) * (1 + 1e-9)
+        theirs = ours + ((theirs - ours).abs() - slack).clamp(min=0)
     whole = sound == len(baseline) == len(candidate)
     usual = whole and _are_close(ours, theirs, USUAL_TOLERANCE, USUAL_TOLERANCE)
     details = {"rtol": rtol, "atol": atol, "max_difference": largest, "within_2_percent": usual}
 
-    def failure(step: int, finding: str) -> Check:
-        return Check(name, "fail", f"step {step}: {finding}", details, Divergence(step, name), (finding,))
+    def failure(index: int, finding: str) -> Check:
+        return Check(
+            name, "fail", f"step {steps[index]}: {finding}", details, Divergence(steps[index], name), (finding,)
+        )
 
     if not _are_close(ours, theirs, rtol, atol):
         index = int((~torch.isclose(theirs, ours, rtol=rtol, atol=atol)).nonzero()[0])
-        return failure(index + 1, f"the {name} is {candidate[index]:.7g} against the baseline's {baseline[index]:.7g}")
+        return failure(index, f"the {name} is {candidate[index]:.8g} against the baseline's {baseline[index]:.8g}")
     if sound < shared and broken[0] == broken[1]:
-        return Check(name, "error", f"the {name} is NaN or infinite on both sides from step {sound + 1}", details)
+        return Check(name, "error", f"the {name} is NaN or infinite on both sides from step {steps[sound]}", details)
     if sound < shared:
-        return failure(
-            sound + 1, f"the {'baseline' if broken[0] < broken[1] else 'candidate'}'s {name} is NaN or infinite"
-        )
+        return failure(sound, f"the {'baseline' if broken[0] < broken[1] else 'candidate'}'s {name} is NaN or infinite")
     if not whole:
-        return failure(sound + 1, f"the candidate logged {len(candidate)} steps and the baseline {len(baseline)}")
+        return failure(sound, f"the candidate logged {len(candidate)} steps and the baseline {len(baseline)}")
+    logged = f", and {max(rounding):.1g} for the digits logged" if rounding and max(rounding) > 1e-9 else ""
     return Check(
-        name, "pass", f"largest difference {largest:.1e} (assert_close, rtol {rtol:.2g}, atol {atol:.2g})", details
+        name,
+        "pass",
+        f"largest difference {largest:.1e} (assert_close, rtol {rtol:.2g}, atol {atol:.2g}{logged})",
+        details,
     )

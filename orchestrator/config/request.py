@@ -40,8 +40,8 @@ def _with_presets(tree: Tree, catalog: Catalog) -> Tree:
             expanded[key] = catalog.preset(key, value)
         elif key in SIDES and isinstance(value, dict):
             expanded[key] = _with_presets(value, catalog)
-        elif value is None and isinstance(_DEFAULTS.get(key), dict):
-            del expanded[key]  # a section whose lines are all commented out
+        elif value is None and (key == "description" or isinstance(_DEFAULTS.get(key), dict)):
+            del expanded[key]  # left empty, as a section is whose lines are all commented out
     return expanded
 
 

@@ -1,14 +1,17 @@
 """Hands each pair's finished runs to the checks."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from orchestrator.checks.judge import Case, judge
 from orchestrator.checks.noise import Sample, measure_noise
 from orchestrator.checks.verdict import Judgement
-from orchestrator.plan.spec import Pair, Plan
-from orchestrator.record.run import BadRecord
+from orchestrator.config.schema import Checks, Level
+from orchestrator.plan.spec import Pair, Plan, PlannedRun
+from orchestrator.record import files
+from orchestrator.record.run import BadRecord, Run, open_run
 from orchestrator.report.result import Outcome, PairResult
 
 _FAULTS = {
@@ -34,24 +37,46 @@ torch.testing.assert_close(
 torch.set_num_threads(1)  # the ranks need the cores, and sums must not depend on how many there are
 
 
+def _judge_runs(roles: dict[str, Run], level: Level, checks: Checks, noise: Callable[[], list[Sample]]) -> Judgement:
+    for role, run in roles.items():
+        if run.fault:
+            return Judgement("error", f"The {role} {_FAULTS[run.fault.kind]}: {run.fault.message.rstrip('.')}.")
+    baseline, candidate = roles["baseline"], roles["candidate"]
+    try:
+        return judge(Case(baseline, candidate, noise() if baseline.probed_steps else [], level, checks))
+    except BadRecord as error:
+        return Judgement("error", f"A record cannot be read: {error}.")
+
+
+def _roles(baseline: Run, candidate: Run, noise: list[Run]) -> dict[str, Run]:
+    return {"baseline": baseline, "candidate": candidate} | {f"noise run {run.folder.name}": run for run in noise}
+
+
+def judge_folders(baseline: Run, candidate: Run, level: Level, checks: Checks) -> Judgement:
+    """With the noise runs that the baseline's folder carries."""
+    needs_noise = level == "rounding" and baseline.probed_steps and candidate.probed_steps
+    folders = [path for path in sorted((baseline.folder / files.NOISE).glob("*")) if "+" not in path.name]
+    try:
+        noise = [open_run(folder) for folder in folders] if needs_noise else []
+    except BadRecord as error:
+        return Judgement("error", f"A noise run cannot be read: {error}.")
+    if needs_noise and len(noise) < 2:
+        return Judgement(
+            "error", f"{baseline.folder} carries no noise runs. Give a baseline first, or set checks.level."
+        )
+    return _judge_runs(_roles(baseline, candidate, noise), level, checks, lambda: measure_noise(baseline, noise))
+
+
 def judge_plan(plan: Plan, outcomes: dict[str, Outcome]) -> list[PairResult]:
     @functools.lru_cache(maxsize=4)
-    def noise(baseline: str, folders: tuple[str, ...]) -> list[Sample]:
-        return measure_noise(outcomes[baseline].run, [outcomes[folder].run for folder in folders])
+    def measured(baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:
+        return measure_noise(outcomes[baseline.folder].run, [outcomes[run.folder].run for run in noise])
 
     def judge_pair(pair: Pair) -> Judgement:
-        roles = [("baseline", pair.baseline), ("candidate", pair.candidate)]
-        for role, planned in [*roles, *((f"noise run {run.name}", run) for run in pair.noise)]:
-            if fault := outcomes[planned.folder].run.fault:
-                return Judgement("error", f"The {role} {_FAULTS[fault.kind]}: {fault.message.rstrip('.')}.")
-        baseline, candidate = (outcomes[planned.folder].run for _, planned in roles)
-        try:
-            samples = noise(
-                pair.baseline.folder, tuple(run.folder for run in pair.noise) if baseline.probed_steps else ()
-            )
-            return judge(Case(baseline, candidate, samples, pair.level, pair.checks))
-        except BadRecord as error:
-            return Judgement("error", f"A record cannot be read: {error}.")
+        baseline, candidate, *noise = (outcomes[run.folder].run for run in (pair.baseline, pair.candidate, *pair.noise))
+        return _judge_runs(
+            _roles(baseline, candidate, noise), pair.level, pair.checks, lambda: measured(pair.baseline, pair.noise)
+        )
 
     return [
         PairResult(point, judge_pair(point) if isinstance(point, Pair) else Judgement(point.verdict, point.reason))

@@ -184,7 +184,7 @@ class _Planner:
         if unseen := differences.unproven(differing):
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
-        level = checks.level or differences.default_level(differing, ours, theirs)
+        level = checks.level or differences.default_level(differing, ours.settings, theirs.settings)
         name = self._pair_names.unique(label(point.axes) or point.case or _candidate_label(differing))
         baseline = self._run(ours, "baseline")
         return Pair(

@@ -7,6 +7,7 @@ from orchestrator.config.schema import Level, Side
 from orchestrator.plan.layout import legs
 from orchestrator.plan.spec import RunSpec
 
+Settings = dict[str, Any]  # as in a run's spec.json
 Differences = dict[str, tuple[Any, Any]]
 
 _CHANGE_NUMBERS = {"train.precision", "model.dtype", "parallelism.fp8"}
@@ -19,13 +20,21 @@ _KEEP_BITS = {
 }
 
 
-def _keys(spec: RunSpec) -> dict[str, Any]:
-    side = spec.settings["side"]
-    model = {key: value for key, value in side["model"].items() if key != "overrides"} | {"config": spec.model.config}
-    return trees.flatten(side | {"model": model, "env": spec.side.env})
+def _keys(settings: Settings) -> dict[str, Any]:
+    side = settings["side"]
+    model = {key: value for key, value in side["model"].items() if key != "overrides"}
+    return trees.flatten(side | {"model": model | {"config": settings["model"]["config"]}})
 
 
 def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
+    """Secrets count too, although a run's settings hide them."""
+    ours, theirs = (
+        spec.settings | {"side": spec.settings["side"] | {"env": spec.side.env}} for spec in (baseline, candidate)
+    )
+    return recorded_differences(ours, theirs)
+
+
+def recorded_differences(baseline: Settings, candidate: Settings) -> Differences:
     ours, theirs = _keys(baseline), _keys(candidate)
     return {
         key: (trees.HIDDEN, trees.HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
@@ -34,15 +43,21 @@ def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
     }
 
 
-def default_level(differing: Differences, baseline: RunSpec, candidate: RunSpec) -> Level:
+def default_level(differing: Differences, baseline: Settings, candidate: Settings) -> Level:
     policies = [values for key, values in differing.items() if key.startswith("fsdp.mixed_precision")]
-    narrowed = baseline.side.train.precision == "fp32" and any({"bf16", "fp16"} & set(values) for values in policies)
+    narrowed = baseline["side"]["train"]["precision"] == "fp32" and any(
+        {"bf16", "fp16"} & set(values) for values in policies
+    )
     # fp8 scales by each rank's own tensors, so with it on, any change of layout changes the numbers.
-    under_fp8 = candidate.side.parallelism.fp8 and not differing.keys() <= _KEEP_BITS
+    under_fp8 = candidate["side"]["parallelism"]["fp8"] and not differing.keys() <= _KEEP_BITS
     if narrowed or under_fp8 or differing.keys() & _CHANGE_NUMBERS:
         return "approximate"
     # GPU kernels are not all deterministic, so equal bits cannot be expected of them unasked.
-    return "exact" if baseline.device == "cpu" and differing.keys() <= _KEEP_BITS else "rounding"
+    return (
+        "exact"
+        if baseline["device"] == candidate["device"] == "cpu" and differing and differing.keys() <= _KEEP_BITS
+        else "rounding"
+    )
 
 
 def unproven(differing: Differences) -> list[str]:

@@ -24,8 +24,18 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Given:
+    """Two runs or logs that existed already."""
+
+    name: str
+    baseline: dict[str, Any]
+    candidate: dict[str, Any]
+    axes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class PairResult:
-    point: Pair | Refused
+    point: Pair | Refused | Given
     judgement: Judgement
 
 
@@ -101,6 +111,8 @@ def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
         "diagnosis": judgement.diagnosis,
         "sensitivity": dataclasses.asdict(judgement.sensitivity) if judgement.sensitivity else None,
     }
+    if isinstance(point, Given):
+        document |= {"baseline": point.baseline, "candidate": point.candidate, "notes": judgement.notes}
     if isinstance(point, Pair):
         document |= {
             "baseline": _side(result, point.baseline),

@@ -22,9 +22,11 @@ def _check_summary(check: Check, pair_failed: bool) -> str:
     return check.summary
 
 
-def _advice(result: Result, pair: PairResult, point: Pair) -> list[str]:
-    judgement = pair.judgement
+def _advice(result: Result, pair: PairResult) -> list[str]:
+    judgement, point = pair.judgement, pair.point
     lines = [f"- {line}" for line in (*judgement.diagnosis[1:], *judgement.notes)]
+    if not isinstance(point, Pair):
+        return lines
     for planned in (point.baseline, point.candidate, *point.noise):
         if fault := result.outcomes[planned.folder].run.fault:
             lines += fault.traceback.splitlines()[-12:]
@@ -41,7 +43,7 @@ def _show_pair(console: Console, result: Result, pair: PairResult, *, checks: bo
     judgement = pair.judgement
     console.print()
     console.print(badge(judgement.verdict) + Text(f" {pair.point.name}: {judgement.reason}", style="not bold default"))
-    if isinstance(pair.point, Pair) and (advice := _advice(result, pair, pair.point)):
+    if advice := _advice(result, pair):
         console.print(textwrap.indent("\n".join(advice), "  "), soft_wrap=True)
     if checks and judgement.checks:
         console.print()
@@ -84,7 +86,9 @@ def show_result(console: Console, result: Result) -> None:
         _show_sweep(console, result)
     counts = Counter(pair.judgement.verdict for pair in result.pairs)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
-    reused = f"{sum(outcome.cached for outcome in result.outcomes.values())} of {len(result.outcomes)} runs reused"
-    summary = f" ({tally}) in {result.seconds:.1f} s, {reused}: {result.folder / 'result.json'}"
+    reused = f", {sum(outcome.cached for outcome in result.outcomes.values())} of {len(result.outcomes)} runs reused"
+    summary = (
+        f" ({tally}) in {result.seconds:.1f} s{reused if result.outcomes else ''}: {result.folder / 'result.json'}"
+    )
     console.print()
     console.print(badge(result.verdict) + Text(summary, style="not bold default"), soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Reads the loss logs that people already have."""

@@ -1,0 +1,22 @@
+"""TensorBoard's event files, through its own reader."""
+
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.logs.series import Log, build_log, choose_column
+
+
+def read_events(path: Path, asked: str | None) -> Log:
+    """`path` is one event file, or the folder of one run."""
+    try:
+        from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+        from tensorboard.util.tensor_util import make_ndarray
+    except ImportError:
+        raise UsageError(f"Reading {path} needs tensorboard. Install twinrun's extra of that name.") from None
+    events = EventAccumulator(str(path), size_guidance={"tensors": 0}).Reload()
+    tags = sorted(events.PluginTagToContent("scalars")) if "scalars" in events.ActivePlugins() else []
+    if not tags:
+        raise UsageError(f"{path} holds no scalars.")
+    column = choose_column(path, tags, asked)
+    rows = [(event.step, repr(float(make_ndarray(event.tensor_proto)))) for event in events.Tensors(column)]
+    return build_log(path, "TensorBoard events", column, rows)

@@ -1,0 +1,86 @@
+"""A JSON list, JSON Lines, `trainer_state.json`, and Megatron's golden values."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import UsageError
+from orchestrator.logs.series import Log, build_log, choose_column, step_column, to_step
+
+# Numbers stay text, which keeps the digits that were logged.
+_DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
+
+
+def _records(path: Path, kind: str, records: list[Any], asked: str | None) -> Log:
+    if not any(isinstance(record, dict) for record in records):
+        # twinrun's own losses.json, being strict JSON, has null for NaN.
+        rows = [(step, "nan" if loss is None else str(loss)) for step, loss in enumerate(records, start=1)]
+        return build_log(path, kind, "loss", rows)
+    if not all(isinstance(record, dict) for record in records):
+        raise UsageError(f"{path} mixes objects with other values.")
+    names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+    column, step = choose_column(path, names, asked), step_column(names)
+    logged = [record for record in records if record.get(column) not in (None, "")]  # not those of evaluations
+    steps = (to_step(path, record.get(step)) for record in logged) if step else itertools.count(1)
+    return build_log(
+        path, kind, column, [(number, str(record[column])) for number, record in zip(steps, logged, strict=False)]
+    )
+
+
+def _megatron(path: Path, metrics: dict[str, Any], asked: str | None) -> Log:
+    column = choose_column(path, list(metrics), asked)
+    values = metrics[column]["values"]
+    if isinstance(values, list):
+        values = dict(
+            zip(
+                itertools.count(metrics[column].get("start_step", 1), metrics[column].get("step_interval", 1)),
+                values,
+                strict=False,
+            )
+        )
+    rows = [(to_step(path, step), str(loss)) for step, loss in values.items()]
+    # A leading "nan" is a step before a resume. A later one is a run that diverged.
+    return build_log(
+        path, "Megatron golden values", column, list(itertools.dropwhile(lambda row: row[1] == "nan", rows))
+    )
+
+
+def _lines(path: Path, text: str) -> list[Any]:
+    records = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            if line := line.strip().lstrip("\ufeff"):
+                records.append(_DECODER.decode(line))
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{path}, line {number}: not JSON ({error.msg}).") from None
+    return records
+
+
+def read_json(path: Path, text: str, asked: str | None) -> Log:
+    try:
+        document = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise UsageError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
+        return _records(path, "JSON Lines", _lines(path, text), asked)
+    if isinstance(document, list):
+        return _records(path, "a JSON list", document, asked)
+    if isinstance(document.get("log_history"), list):
+        return _records(path, "trainer_state.json", document["log_history"], asked)
+    metrics = {
+        name: found
+        for name, found in document.items()
+        if isinstance(found, dict) and isinstance(found.get("values"), dict | list)
+    }
+    if metrics:
+        return _megatron(path, metrics, asked)
+    if series := [name for name, found in document.items() if isinstance(found, list)]:
+        columns = [document[name] for name in series]
+        return _records(
+            path,
+            "JSON columns",
+            [dict(zip(series, row, strict=True)) for row in itertools.zip_longest(*columns)],
+            asked,
+        )
+    return _records(path, "JSON Lines", [document], asked)

@@ -1,0 +1,93 @@
+"""CSV and TSV, as programs and spreadsheets write them, and torchtitan's columns of text."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.logs.series import Log, Row, build_log, choose_column, loss_columns, step_column, to_step
+
+_HEAD = 50  # lines in which the header is looked for
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+_FORMATS = {"\t": "TSV", ";": "CSV", ",": "CSV", "|": "CSV", None: "columns of text"}
+_GROUPED = re.compile(r"\d{1,3}([.,' \u00a0\u202f]\d{3})+")
+
+
+def _split(lines: Iterable[str], delimiter: str | None) -> Iterator[list[str]]:
+    return map(str.split, lines) if delimiter is None else csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    return [cell.strip() for cell in next(_split([line.lstrip("# ")], delimiter), [])]
+
+
+def _is_data(cells: list[str]) -> bool:
+    return any(_NUMBER.fullmatch(cell) for cell in cells)
+
+
+def _find_header(lines: list[str], asked: str | None) -> tuple[int, str | None, list[str]] | None:
+    """The last line of names before the first of numbers, which passes over titles and comments."""
+    filled = [number for number, line in enumerate(lines[:_HEAD]) if line.strip(" \t,;|")]
+    for number, below in itertools.pairwise(filled):
+        for delimiter in _FORMATS:
+            if delimiter is None or delimiter in lines[number]:
+                names, values = _cells(lines[number], delimiter), _cells(lines[below], delimiter)
+                named = asked or step_column(names) or loss_columns(names)
+                fits = delimiter is not None or (
+                    len(values) in (len(names), 1) and (len(names) > 1 or len(values) == 1)
+                )
+                if named and fits and not _is_data(names) and _is_data(values) and not lines[below].startswith("#"):
+                    return number, delimiter, names
+    return None
+
+
+def _rows(path: Path, lines: list[str], delimiter: str | None, names: list[str], column: str) -> Iterator[Row]:
+    step_name, loss_at = step_column(names), names.index(column)
+    step_at, count = names.index(step_name) if step_name else None, 0
+    kept = (line for line in lines if not line.startswith("#"))
+    for cells in _split(kept, delimiter if len(names) > 1 else None):
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise UsageError(f"{path}: the row {cells} has more cells than the header {names}.")
+        # An empty cell is a step at which something else was logged. A header may come again, in joined files.
+        if len(cells) > max(loss_at, step_at or 0) and (loss := cells[loss_at].strip()) not in ("", column):
+            count += 1
+            step = str(count) if step_at is None else cells[step_at].strip()
+            if not step.isdigit() and _GROUPED.fullmatch(step) and not step.endswith(".000"):
+                step = re.sub(r"\D", "", step)
+            elif re.fullmatch(r"\d+[.,]000", step):
+                raise UsageError(f"{path}: the step {step!r} could be read in two ways. Save steps as plain numbers.")
+            yield int(step) if step.isdigit() else to_step(path, step.replace(",", ".")), loss.replace(",", ".")
+        elif 0 < len(cells) <= max(loss_at, step_at or 0) and delimiter is None:
+            raise UsageError(f"{path}: the row {' '.join(cells)!r} has no loss.")
+
+
+def read_table(path: Path, text: str, asked: str | None) -> Log:
+    lines = text.replace("\u2212", "-").split("\n")
+    if header := _find_header(lines, asked):
+        number, delimiter, names = header
+        lines = lines[number + 1 :]
+    else:
+        lines = [line for line in lines if line.strip() and not line.startswith("#")]
+        delimiter = next(
+            (
+                sign
+                for sign in _FORMATS
+                if sign and lines and sign in lines[0] and " " not in lines[0].replace(f"{sign} ", "")
+            ),
+            None,
+        )
+        first = _cells(lines[0], delimiter) if lines else []
+        if (
+            not 0 < len(first) <= 2
+            or not all(map(_NUMBER.fullmatch, first))
+            or (delimiter == "," and "." not in lines[0])
+        ):
+            raise UsageError(f"{path} is not a loss log that twinrun can read. Give it a header with step and loss.")
+        names = ["step", "loss"][-len(first) :]
+    column = choose_column(path, names, asked)
+    try:
+        return build_log(path, _FORMATS[delimiter], column, list(_rows(path, lines, delimiter, names, column)))
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid CSV: {error}.") from None
