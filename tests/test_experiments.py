@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from orchestrator.cli import main
 from tests.support import check, setting, twinrun
 
 PASSING = {
@@ -45,6 +47,17 @@ def test_fsdp_checkpointing_with_dropout_fails_and_leads_to_the_cause(shipped):
     assert (pair["first_divergence"]["step"], pair["first_divergence"]["quantity"]) == (1, "gradient")
     assert "new dropout masks" in " ".join(pair["diagnosis"])
     assert check(pair, "loss")["within_2_percent"]
+
+
+def test_a_moved_launch_is_judged_again_from_its_folder_alone(shipped, tmp_path):
+    moved = shutil.copytree(shipped.folder, tmp_path / "moved")
+    assert main(["status", str(moved)]) == 1
+    (moved / "result.json").unlink()
+    assert (main(["status", str(moved)]), main(["collect", str(moved)])) == (4, 1)
+    again = json.loads((moved / "result.json").read_text())
+    assert [(pair["reason"], pair["checks"]) for pair in again["pairs"]] == [
+        (pair["reason"], pair["checks"]) for pair in shipped.result["pairs"]
+    ]
 
 
 def test_a_run_folder_is_complete_and_its_command_repeats_it(shipped, tmp_path):
@@ -108,7 +121,8 @@ def test_a_checkpoint_and_a_data_file_give_every_layout_the_same_start(tmp_path)
         "model.overrides.num_hidden_layers=2",
         "train.steps=2",
         "device=cpu",
+        "recipe=trainer,loop",
         "+experiment=cp_equivalence,hsdp_equivalence,tp_equivalence",
     )
-    assert [pair["verdict"] for pair in launch.result["pairs"]] == ["pass"] * 3, launch.text
+    assert [pair["verdict"] for pair in launch.result["pairs"]] == ["pass"] * 6, launch.text
     assert check(launch.result["pairs"][0], "weights")["tensors"] == 2 * 9 + 2

@@ -173,6 +173,7 @@ def test_other_results_are_never_overwritten(tmp_path, capsys, command):
         ([CP, "train.stepz=1"], 2, "train.steps"),
         ([CP, "train.seq_len=66"], 2, "train.seq_len"),
         (["--nonsense"], 2, "--help"),
+        (["status", "."], 2, "holds no launch"),
         (["lst"], 2, "Did you mean list"),
     ],
 )

@@ -55,8 +55,9 @@ def _run_state(folder: Path, run: PlannedRun, jobs: dict[str, str]) -> str:
 
 def _is_carried_on(folder: Path) -> bool:
     with contextlib.suppress(SlurmError):
-        if (folder / layout.CONTROLLER).exists():
-            return any(queued.script.endswith(layout.CONTROLLER) for queued in live_jobs(folder, Slurm()))
+        jobs = live_jobs(folder, Slurm()) if (folder / layout.CONTROLLER).exists() else []
+        if any(queued.script.endswith(layout.CONTROLLER) for queued in jobs):
+            return True
     return output.in_use(folder)
 
 
