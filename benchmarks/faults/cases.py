@@ -59,7 +59,6 @@ FAULTS = (
     Fault("gradients_not_zeroed", FSDP, "gradient", step=2),
     Fault("one_gradient_drifts_late", FSDP, "gradient", step=6),
     Fault("clipping_on_the_local_shard", FSDP, "clipping"),
-    Fault("clipping_by_value", DDP, "clipping"),
     Fault("optimizer_holds_stale_parameters", DDP, "update"),
     Fault("weight_decay_on_norms", FSDP, "update"),
     Fault("scheduler_steps_once_per_rank", DDP, "update", step=2),

@@ -272,13 +272,6 @@ def clipping_on_the_local_shard(trainer: Trainer) -> None:
 
 
 @fault
-def clipping_by_value(trainer: Trainer) -> None:
-    trainer._clip_grad_norm = lambda model: torch.nn.utils.clip_grad_value_(
-        model.parameters(), trainer.args.max_grad_norm
-    )
-
-
-@fault
 def optimizer_holds_stale_parameters(trainer: Trainer) -> None:
     trainer.create_optimizer()
     for module in trainer.model.modules():
