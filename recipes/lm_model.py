@@ -1,9 +1,11 @@
 """A causal language model that starts from the same weights whatever the layout."""
 
+from pathlib import Path
 from typing import Any
 
 import mlp  # noqa: F401 (registers itself with transformers)
 import torch
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
@@ -22,7 +24,7 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
     return {"dtype": DTYPES[model["dtype"]], "attn_implementation": model["attention"]}
 
 
-def load_model(settings: dict[str, Any], distributed: DistributedConfig | None = None, **options: Any) -> Any:
+def load_model(settings: dict[str, Any], distributed: DistributedConfig | None = None) -> Any:
     """With `distributed`, each rank reads only its own share of a checkpoint."""
     config, folder, weights = _config(settings), settings["model"]["folder"], None
     if folder is None:
@@ -37,7 +39,7 @@ def load_model(settings: dict[str, Any], distributed: DistributedConfig | None =
         state_dict=weights,
         distributed_config=distributed,
         output_loading_info=True,
-        **_options(settings) | options,
+        **_options(settings),
     )
     if report["missing_keys"]:
         raise ValueError(f"The checkpoint has no weights for {min(report['missing_keys'])}. Check model.overrides.")
@@ -52,9 +54,13 @@ def empty_model(settings: dict[str, Any]) -> Any:
     return model
 
 
-def mapped_weights(settings: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The checkpoint's tensors in their stored type, which leaves them on disk until a part is read."""
-    return load_model(settings, dtype="auto").state_dict()
+def mapped_weights(settings: dict[str, Any], model: Any) -> dict[str, torch.Tensor]:
+    """The checkpoint's tensors, left on disk until a part is read. One that transformers must convert is read whole."""
+    files = sorted(Path(settings["model"]["folder"]).glob("model*.safetensors"))
+    found = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    found = {tied: found[source] for tied, source in model.all_tied_weights_keys.items() if source in found} | found
+    fits = all(name in found and found[name].shape == tensor.shape for name, tensor in model.state_dict().items())
+    return found if fits else load_model(settings).state_dict()
 
 
 @torch.no_grad()

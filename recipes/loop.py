@@ -47,12 +47,13 @@ class Loop:
         sharded = self.layout["dp_shard"] * self.layout["cp"] * self.layout["tp"] > 1
         fill_later = self.settings["model"]["folder"] and sharded and self.settings["side"]["fsdp"]["version"] != 1
         model = empty_model(self.settings) if fill_later else load_model(self.settings)
+        weights = mapped_weights(self.settings, model) if fill_later else None
         self.layer_classes = features.layer_classes(model)
         if self.layout["fp8"]:
             features.convert_to_fp8(model, self.settings)
         model = distribute(model, self.mesh, self.settings, self.device, lambda: self._syncing)
-        if fill_later:
-            fill_shards(model, mapped_weights(self.settings))
+        if weights:
+            fill_shards(model, weights)
         return model
 
     def _build_optimizers(self) -> list[torch.optim.Optimizer]:
