@@ -9,6 +9,7 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import tree_identity
 from orchestrator.launchers.slurm import layout
+from orchestrator.plan.cluster import cpus_for
 from orchestrator.plan.command import accelerate_launch, run_variables
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
@@ -63,7 +64,7 @@ def freeze(plan: Plan, output: Path) -> None:
         task = layout.Task(
             world_size=spec.world_size,
             nodes=spec.nodes,
-            cpus=spec.world_size // spec.nodes * (plan.launcher.cpus_per_rank or plan.launcher.threads),
+            cpus=cpus_for(spec.world_size // spec.nodes, plan.launcher),
             after=run.after.folder if run.after else None,
             command=accelerate_launch(spec),
             variables={name: value for name, value in run_variables(spec).items() if name not in holders},

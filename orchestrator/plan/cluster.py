@@ -22,10 +22,17 @@ def sbatch_options(given: dict[str, object]) -> dict[str, object]:
     return {key.removeprefix("--").replace("_", "-"): value for key, value in given.items()}
 
 
-def asks_for_gpus(launcher: Launcher) -> bool:
+def gpus_in_sbatch_options(launcher: Launcher) -> bool:
     options = sbatch_options(launcher.sbatch)
-    by_hand = any(key.startswith("gpus") and value for key, value in options.items())
-    return bool(launcher.gpus_per_node or launcher.gpu_type or by_hand or "gpu" in str(options.get("gres")))
+    return any(key.startswith("gpus") and value for key, value in options.items()) or "gpu" in str(options.get("gres"))
+
+
+def asks_for_gpus(launcher: Launcher) -> bool:
+    return bool(launcher.gpus_per_node or launcher.gpu_type) or gpus_in_sbatch_options(launcher)
+
+
+def cpus_for(ranks: int, launcher: Launcher) -> int:
+    return ranks * (launcher.cpus_per_rank or launcher.threads)
 
 
 def count_nodes(world_size: int, launcher: Launcher) -> int:

@@ -10,7 +10,7 @@ from submitit.slurm.slurm import _as_sbatch_flag, _make_sbatch_string
 
 from orchestrator.config.schema import Launcher
 from orchestrator.launchers.slurm import layout
-from orchestrator.plan.cluster import Shape, hours, sbatch_options, shape_of
+from orchestrator.plan.cluster import Shape, cpus_for, gpus_in_sbatch_options, hours, sbatch_options, shape_of
 from orchestrator.plan.spec import PlannedRun
 from orchestrator.record import files
 
@@ -64,13 +64,12 @@ def _script(output: Path, launcher: Launcher, options: dict[str, object], role: 
 
 def _resources(batch: Batch, launcher: Launcher) -> dict[str, object]:
     shape, own = batch.shape, sbatch_options(launcher.sbatch)
-    by_hand = any(key.startswith("gpus") for key in own) or "gpu" in str(own.get("gres"))
     gpus = f"{launcher.gpu_type}:{shape.gpus}" if launcher.gpu_type else shape.gpus
     return {
         "nodes": shape.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": shape.ranks * (launcher.cpus_per_rank or launcher.threads),
-        "gpus-per-node": gpus if shape.gpus and not by_hand else None,
+        "cpus-per-task": cpus_for(shape.ranks, launcher),
+        "gpus-per-node": gpus if shape.gpus and not gpus_in_sbatch_options(launcher) else None,
         "mem": launcher.mem,
         "constraint": launcher.constraint,
         **({"array": f"0-{len(batch.jobs) - 1}"} if len(batch.jobs) > 1 else {}),
