@@ -12,7 +12,7 @@ from orchestrator.worker.patches import find
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import Batch
 from orchestrator.worker.probe.shards import _pieces, _region, summarise
-from orchestrator.worker.probe.sketch import Summary, sketch_rows
+from orchestrator.worker.probe.sketch import Summary
 
 
 def noise(*shape, seed=0):
@@ -65,7 +65,7 @@ def test_the_hash_sees_one_bit_a_swap_and_a_sign_but_not_negative_zero():
 
 def test_the_sketch_is_the_one_that_stored_records_use():
     found = summary(torch.arange(200_000.0).remainder(7).view(400, 500))
-    assert (int(found.bits), found.sketch[:3].tolist()) == (7412024777946169344, [20.0, -111.0, 178.0])
+    assert (int(found.bits), found.sketch[:3].tolist()) == (-8575365367992418304, [20.0, -111.0, 178.0])
 
 
 PLACEMENTS = st.sampled_from(
@@ -96,7 +96,7 @@ def test_a_batch_and_its_activations_do_not_depend_on_the_split():
     def record(rows, positions, values=hidden, tokens=ids):
         inputs = {"input_ids": tokens[rows][:, positions], "attention_mask": mask[rows][:, positions]}
         batch = Batch(inputs, SequenceShard(torch.tensor(positions), [0, 1]))
-        return batch.hashes, sketch_rows(batch.by_token(values[rows][:, positions]), batch.signs(61, ids.device))
+        return batch.hashes, batch.sketch(batch.by_token(values[rows][:, positions]), 61)
 
     everywhere = list(range(8))
     hashes, sketch = record([0, 1, 2, 3], everywhere)

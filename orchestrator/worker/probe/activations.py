@@ -5,7 +5,6 @@ from collections import Counter
 import torch
 
 from orchestrator.worker.probe.batch import Batch
-from orchestrator.worker.probe.sketch import sketch_rows
 
 
 class Activations:
@@ -17,7 +16,7 @@ class Activations:
         self._calls: Counter[str] = Counter()
 
     def add(self, name: str, batch: Batch, tokens: torch.Tensor, choices: torch.Tensor | None = None) -> None:
-        sketch = sketch_rows(tokens, batch.signs(self._buckets, tokens.device))
+        sketch = batch.sketch(tokens, self._buckets)
         self._sketches[name] = sketch + self._sketches[name] if name in self._sketches else sketch
         if choices is not None:
             self._choices[name] = batch.hash_choices(choices) + self._choices.get(name, 0)

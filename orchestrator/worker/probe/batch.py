@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.worker.patches.ring_attention import SequenceShard
-from orchestrator.worker.probe.sketch import key_signs, mix
+from orchestrator.worker.probe.sketch import key_signs, mix, sketch_rows
 
 
 def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
@@ -65,10 +65,13 @@ class Batch:
 
         self.hashes = torch.stack([row_hashes(tensor.to(main.device)) for tensor in inputs.values()], dim=1)
         self._keys = token_hashes(main).flatten()
-        self.signs = functools.cache(self._signs)
+        self._signs = functools.cache(self._find_signs)
 
-    def _signs(self, buckets: int, device: torch.device) -> torch.Tensor:
-        return (key_signs(self._keys, buckets) * self._real.reshape(-1, 1)).to(device)
+    def _find_signs(self, buckets: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        return key_signs(self._keys, buckets).to(device), (~self._real).flatten().nonzero()[:, 0].to(device)
+
+    def sketch(self, tokens: torch.Tensor, buckets: int) -> torch.Tensor:
+        return sketch_rows(tokens, *self._signs(buckets, tokens.device))
 
     def by_token(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The tensor with one row for each token, if it has such rows."""

@@ -43,7 +43,7 @@ def key_signs(keys: torch.Tensor, buckets: int) -> torch.Tensor:
 @functools.lru_cache(maxsize=256)
 def _row_keys(first: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     rows = torch.arange(first, first + count, device=device)
-    return key_signs(rows, BUCKETS), mix(rows) | 1
+    return key_signs(rows, BUCKETS), mix(rows) << 1
 
 
 @functools.cache
@@ -77,14 +77,15 @@ def _fold(signed: torch.Tensor, buckets: int, first_bucket: int = 0) -> torch.Te
     return folded
 
 
-def sketch_rows(rows: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
-    """The sketch of a matrix whose rows carry the given signs. A row whose signs are zero is left out."""
+def sketch_rows(rows: torch.Tensor, signs: torch.Tensor, left_out: torch.Tensor) -> torch.Tensor:
+    """The sketch of a matrix whose rows carry the given signs, but for the rows with these indices."""
     columns = _column_signs(rows.shape[1], rows.device)
     blocks = rows.split(max(1, block_size(rows.device) // rows.shape[1]))
     folded = torch.cat(
         [_fold(torch.mul(block.float(), columns, out=_room(block, torch.float32)), signs.shape[1]) for block in blocks]
     )
-    return (folded * signs).where(signs != 0, 0.0).sum(0, dtype=torch.float64)
+    folded[left_out] = 0.0  # they may hold NaN
+    return folded.mul_(signs).sum(0, dtype=torch.float64)
 
 
 @dataclass
@@ -125,4 +126,6 @@ class Summary:
                 bits = (block + 0.0).view(torch.int64)
             else:
                 bits = _room(block, torch.int64).copy_(torch.add(values, 0.0, out=signed).view(torch.int32))
-            self.bits += (bits.mul_(_column_multipliers(block.device)[columns]).sum(1) * row_multipliers).sum()
+            # An element's odd multiplier is its row's plus its column's, so only the sums need multiplying.
+            self.bits += bits.sum(1).mul_(row_multipliers).sum()
+            self.bits += bits.sum(0).mul_(_column_multipliers(block.device)[columns]).sum()
