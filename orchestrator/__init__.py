@@ -1,1 +1,18 @@
 """twinrun: paired training runs that show whether a feature changes what a model learns."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.api import Report, compare, run
+    from orchestrator.errors import UsageError
+
+__all__ = ["Report", "UsageError", "compare", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    """Ranks load this package in environments that lack what the API needs."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module("orchestrator.api"), name)

@@ -58,6 +58,7 @@ class Comparison:
     rates: tuple[torch.Tensor, torch.Tensor]
     inputs: list[str]  # that both models were given
     batch: BatchDifference | None  # the first
+    rows: tuple[int, int]  # that all ranks together saw at step 1
 
     def __getitem__(self, quantity: str) -> Distance:
         return self.distances[quantity]
@@ -159,7 +160,8 @@ def compare(baseline: Run, other: Run) -> Comparison:
             found[quantity].append(_activation_fields(quantity, names[quantity], ours, theirs))
         moved = [moved[0] + ours["update.sketch"], moved[1] + _rows(theirs["update.sketch"], index)]
         rates.append(torch.stack([ours["lr"], _rows(theirs["lr"], index)]))
-        if inputs := [name for name in ours.notes["inputs"] if name in theirs.notes["inputs"]]:
+        if shared := [name for name in ours.notes["inputs"] if name in theirs.notes["inputs"]]:
+            inputs = shared
             batch = batch or _batch_difference(number, ours, theirs, inputs)
     once = {
         "weights": _parameter_fields("weights", *starts, index),
@@ -169,4 +171,7 @@ def compare(baseline: Run, other: Run) -> Comparison:
     distances = {quantity: _distance(names[quantity], rows) for quantity, rows in found.items()}
     distances |= {quantity: _distance(parameters, [fields]) for quantity, fields in once.items()}
     ours_rates, theirs_rates = torch.stack(rates).unbind(1)
-    return Comparison(steps, starts[0].notes, starts[1].notes, distances, (ours_rates, theirs_rates), inputs, batch)
+    seen = len(first["batch"]), len(read_step(other.folder, 1)["batch"])
+    return Comparison(
+        steps, starts[0].notes, starts[1].notes, distances, (ours_rates, theirs_rates), inputs, batch, seen
+    )

@@ -29,14 +29,25 @@ def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
     return [Sample(run.spec["noise"]["kind"], run, compare(baseline, run)) for run in runs]
 
 
-def unrepeatable(samples: list[Sample]) -> str | None:
-    """Noise that comes from other weights or other data is not rounding, and would excuse anything."""
+def unrepeatable(baseline: Run, samples: list[Sample], unit: float) -> str | None:
+    """Noise that comes from other weights, data or random numbers is not rounding, and would excuse anything."""
     for sample in samples:
-        weights = sample.comparison["weights"]
+        weights, gradient = sample.comparison["weights"], sample.comparison["gradient"]
         if not (weights.compared & weights.same_bits).all():
             return "starts from other weights"
-        if sample.comparison.batch:
+        if sample.kind == "repeat" and sample.comparison.batch:  # a recurrent state is an input too
             return f"sees another batch at step {sample.comparison.batch.step}"
+        if sample.run.steps != baseline.steps:
+            return f"takes {sample.run.steps} steps instead of {baseline.steps}"
+        if sample.kind == "repeat" and gradient.error.any():
+            if sample.run.observed[0]["random_draws"] != baseline.observed[0]["random_draws"]:
+                return f"draws other random numbers in {baseline.observed[0]['first_random_module']}"
+            # A kernel that is not deterministic moves a gradient by a few roundings, and only that.
+            judged = gradient.compared & (gradient.norm > 0)
+            typical = gradient.relative.where(judged, torch.nan).nanmedian(1).values.nan_to_num(0.0)
+            for step in typical.nonzero()[:1, 0].tolist():
+                if typical[step] > min(1e4 * unit, 0.25):
+                    return f"gets gradients that are {typical[step]:.1%} off at step {step + 1}"
     return None
 
 

@@ -13,14 +13,24 @@ Spec = dict[str, Any]
 _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 8: "an eighth"}
 
 
-def percent(fraction: float) -> str:
-    return f"{100 * fraction:.3g}%" if 1e-3 <= fraction < 10 else f"{fraction:.1e}"
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if 1e-3 <= share < 10 else f"{share:.1e}"
 
 
 def _counts(spec: Spec) -> dict[str, int]:
     layout = spec["side"]["parallelism"]
     counts = {axis: layout[axis] for axis in ("cp", "tp", "ep", "dp_shard", "dp_replicate")}
     return counts | {"grad_accum": spec["side"]["train"]["grad_accum"]}
+
+
+def fraction(factor: float) -> str | None:
+    return next((words for divisor, words in _FRACTIONS.items() if abs(factor * divisor - 1) < 0.01), None)
+
+
+def ranks_sharing_rows(spec: Spec) -> int:
+    """Those of tp or ep each see the same whole rows."""
+    layout = spec["side"]["parallelism"]
+    return spec["world_size"] // (layout["dp_replicate"] * layout["dp_shard"] * layout["cp"])
 
 
 def describe_factor(factor: float, baseline: Spec, candidate: Spec) -> str:
@@ -36,8 +46,7 @@ def describe_factor(factor: float, baseline: Spec, candidate: Spec) -> str:
             if ratio != 1 and abs(factor / value - 1) < 0.01
         ]
         if matches:
-            fraction = _FRACTIONS.get(round(1 / factor)) if factor < 1 else None
-            return f"{words}{f' ({fraction})' if fraction else ''}, which is {' or '.join(matches)}"
+            return f"{words}, which is {' or '.join(matches)}"
     return words
 
 
@@ -52,14 +61,15 @@ def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: tor
 
 def batch_findings(batch: BatchDifference, candidate: Spec) -> Iterator[str]:
     where = f" in {', '.join(batch.inputs)}" if batch.inputs else ""
-    yield f"the batches differ from step {batch.step}{where}"
+    ours, theirs = batch.rows
+    sizes = f": the global batch has {theirs} distinct rows against the baseline's {ours}" if ours != theirs else ""
+    yield f"the batches differ from step {batch.step}{where}{sizes}"
     layout = candidate["side"]["parallelism"]
     ranks = layout["dp_replicate"] * layout["dp_shard"]
-    ours, theirs = batch.rows
     if ranks > 1 and theirs * ranks == ours:
-        yield f"the candidate has {theirs} distinct rows of {ours}: its {ranks} ranks read the same data"
+        yield f"its {ranks} ranks read the same data"
     else:
-        yield f"of the baseline's {ours} distinct rows, {batch.shared_rows} are among the candidate's {theirs}"
+        yield f"of the baseline's {ours} rows, {batch.shared_rows} are among the candidate's"
 
 
 def forward_order(comparison: Comparison) -> list[int]:

@@ -14,7 +14,7 @@ def check_clip_limit(baseline: Run, candidate: Run) -> Check | None:
     sides = {
         side: run
         for side, run in (("baseline", baseline), ("candidate", candidate))
-        if run.spec["side"]["train"]["clip_norm"]
+        if run.spec["side"]["train"]["clip_norm"] and run.was_asked("train.clip_norm")
     }
     largest = 0.0
     for side, run in sides.items():

@@ -1,6 +1,8 @@
 """Proof that the feature was on: what each rank was seen to do, against what was asked of it."""
 
 import fnmatch
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +11,22 @@ from orchestrator.record.run import Run
 
 Facts = dict[str, Any]
 Claims = Iterator[tuple[str, Any, Any]]  # a setting, the value that was asked for, and the value that was seen
+_ALSO_SET_BY = {"fsdp.reshard_after_forward": "fsdp.sharding"}
 
 
 def _layout_claims(spec: Facts, seen: Facts) -> Claims:
     layout, unsharded = spec["side"]["parallelism"], spec["side"]["fsdp"]["sharding"] == "none"
     yield "the world size", spec["world_size"], seen["world_size"]
-    yield "device", spec["device"], seen["device"]
+    yield "device", spec["device"], seen.get("device", spec["device"])
     yield "parallelism.cp", [layout["cp"]], seen["cp"] or [1]
     if layout["cp"] > 1:
         yield "parallelism.cp_comm", [layout["cp_comm"]], seen["cp_comm"]
-    yield "parallelism.dp_shard x cp", 1 if unsharded else layout["dp_shard"] * layout["cp"], seen["shard"]
-    yield "parallelism.dp_replicate", layout["dp_shard" if unsharded else "dp_replicate"], seen["replicate"]
+    if not spec["own_accelerate_config"] or not spec["side"]["fsdp"]["version"]:  # whose FSDP options are its own
+        yield "parallelism.dp_shard x cp", 1 if unsharded else layout["dp_shard"] * layout["cp"], seen["shard"]
+        if spec["asked"] is None or seen["replicate"] > 1:  # a script may reduce its gradients by hand
+            yield "parallelism.dp_replicate", layout["dp_shard" if unsharded else "dp_replicate"], seen["replicate"]
+    if version := spec["side"]["fsdp"]["version"]:
+        yield "fsdp.version", version, seen["fsdp_version"]
     yield "parallelism.tp", layout["tp"], seen["tp"]
     yield "parallelism.ep", layout["ep"], seen["ep"]
     if (parts := layout["tp_layers"]) is not None:
@@ -37,13 +44,12 @@ def _fsdp_claims(spec: Facts, seen: Facts) -> Claims:
     asked, found = spec["side"]["fsdp"], seen["fsdp"]
     if not asked["version"]:
         return
-    yield "fsdp.version", asked["version"], seen["fsdp_version"]
     yield "fsdp.reshard_after_forward", spec["reshard_after_forward"], found["reshard_after_forward"]
     yield "fsdp.use_orig_params", asked["use_orig_params"] is not False, found["use_orig_params"]
     yield "fsdp.offload", asked["offload"], found["offload"]
-    yield f"wrapping inner modules (fsdp.wrap={asked['wrap']})", asked["wrap"] != "none", found["units"] > 1
+    yield f"fsdp.wrap={asked['wrap']} (wrapping inner modules)", asked["wrap"] != "none", found["units"] > 1
     for name in asked["wrap_classes"] or ():
-        yield f"wrapping {name}", True, name in found["wrapped"]
+        yield f"fsdp.wrap_classes (wrapping {name})", True, name in found["wrapped"]
     for kind, dtype in asked["mixed_precision"].items():
         if dtype:
             yield f"fsdp.mixed_precision.{kind}", dtype, found["mixed_precision"][kind]
@@ -51,14 +57,17 @@ def _fsdp_claims(spec: Facts, seen: Facts) -> Claims:
 
 def _training_claims(spec: Facts, seen: Facts) -> Claims:
     model, train = spec["side"]["model"], spec["side"]["train"]
-    yield "train.grad_accum", [train["grad_accum"]], seen["grad_accum"]
+    # A script's epoch may end with a shorter step, and its loss may take several forward passes.
+    accumulated = seen["grad_accum"] if spec["asked"] is None else seen["backward_passes"][-1:]
+    yield "train.grad_accum", [train["grad_accum"]], accumulated
     yield "the micro-batch", [spec["micro_batch"]], seen["micro_batch"]
     if seen["shard"] * seen["replicate"] > 1:
         synced = train["grad_accum"] if train["sync_each_micro_batch"] else 1
-        yield "the number of synced micro-batches", [synced], seen["synced_micro_batches"]
+        yield "train.sync_each_micro_batch (the number of synced micro-batches)", [synced], seen["synced_micro_batches"]
     # A model may keep a few layers, such as its router, in fp32.
     lower = [dtype for dtype in seen["compute_dtypes"] if dtype != "fp32"]
-    yield "train.precision", [train["precision"]], lower or seen["compute_dtypes"]
+    if seen["compute_dtypes"] or not seen["compiled_graphs"]:  # which hide their modules
+        yield "train.precision", [train["precision"]], lower or seen["compute_dtypes"]
     yield "model.dtype", model["dtype"], min(seen["parameter_dtypes"])
     yield "model.attention", model["attention"], seen["attention"]
     yield "train.activation_checkpointing", train["activation_checkpointing"], seen["recomputed_modules"] > 0
@@ -75,16 +84,19 @@ def _training_claims(spec: Facts, seen: Facts) -> Claims:
     yield "train.compile", compiles, seen["compiled_graphs"] > 0
     if compiles:
         yield "train.compile_from_step", first_compiled, seen["compiled_from_step"]
-        yield "inductor", train["compile_backend"] == "inductor", seen["inductor"]
+        yield "train.compile_backend=inductor", train["compile_backend"] == "inductor", seen["inductor"]
     if train["process_group_timeout"]:
         yield "train.process_group_timeout", [train["process_group_timeout"]], seen["group_timeouts"]
 
 
 def _claims(spec: Facts, seen: Facts) -> Claims:
-    yield "train.steps", spec["last_step"] - spec["first_step"] + 1, seen["steps"]
+    """A script is held to its layout, and to no other key unless that was set."""
     yield from _layout_claims(spec, seen)
-    yield from _fsdp_claims(spec, seen)
-    yield from _training_claims(spec, seen)
+    steps = "train.steps", spec["last_step"] - spec["first_step"] + 1, seen["steps"]
+    for claim in itertools.chain([steps], _fsdp_claims(spec, seen), _training_claims(spec, seen)):
+        key = re.split("[ =]", claim[0])[0]
+        if spec["asked"] is None or {key, _ALSO_SET_BY.get(key)} & set(spec["asked"]):
+            yield claim
 
 
 def _show(value: Any) -> str:
@@ -96,7 +108,7 @@ def _show(value: Any) -> str:
 def _problem(spec: Facts, observed: list[Facts]) -> str | None:
     for rank, seen in enumerate(observed):
         if not seen["steps"]:
-            return f"rank {rank} took no optimizer step"
+            return f"rank {rank} took no optimizer step (of a torch.optim.Optimizer, in its own process)"
         for setting, asked, found in _claims(spec, seen):
             if asked != found:
                 hint = " (cpu_bridge is off)" if spec["device"] == "cpu" and not seen["cpu_bridge"] else ""
@@ -111,8 +123,8 @@ def describe(seen: dict[str, Any]) -> str:
         parts.append(f"FSDP{seen['fsdp_version']}")
     if seen["ring_attention_calls"]:
         parts.append(f"{seen['ring_attention_calls']} ring attention calls ({_show(seen['cp_comm'])})")
-    if seen["grad_accum"] != [1]:
-        parts.append(f"{_show(seen['grad_accum'])} micro-batches a step")
+    if max(seen["backward_passes"]) > 1:
+        parts.append(f"{_show(seen['backward_passes'])} micro-batches a step")
     if seen["recomputed_modules"]:
         parts.append(f"{seen['recomputed_modules']} recomputed modules")
     if fp8 := seen["fp8"]:
@@ -123,7 +135,12 @@ def describe(seen: dict[str, Any]) -> str:
         parts.append(f"{seen['compiled_graphs']} compiled graphs from step {seen['compiled_from_step']}")
     if seen["optimizer_steps_in_backward"]:
         parts.append(f"{seen['optimizer_steps_in_backward']} optimizer steps inside backward")
-    return ", ".join([*parts, f"{_show(seen['compute_dtypes'])} on {seen['device']}"])
+    return ", ".join(
+        [
+            *parts,
+            f"{_show(seen['compute_dtypes'] or 'precision not seen')} on {seen.get('device', 'a device not seen')}",
+        ]
+    )
 
 
 def check_feature(baseline: Run, candidate: Run) -> Check:

@@ -10,6 +10,7 @@ import torch
 from orchestrator.checks import patterns
 from orchestrator.checks.distance import Comparison
 from orchestrator.checks.limits import Limits, fitted_scale, resolution
+from orchestrator.checks.names import suggest_rename
 from orchestrator.checks.patterns import Spec, percent
 from orchestrator.checks.verdict import Check, Divergence, Quantity
 
@@ -52,7 +53,7 @@ def decibels(relative_error: float) -> float:
 
 
 def _first_step(over: torch.Tensor) -> int | None:
-    return next(iter(over.reshape(len(over), -1).any(1).nonzero().flatten().tolist()), None)
+    return next(iter(over[..., None].flatten(1).any(1).nonzero().flatten().tolist()), None)
 
 
 def _failure(name: str, divergence: Divergence, findings: Iterator[str] | list[str]) -> Check:
@@ -104,9 +105,15 @@ def check_weights(evidence: Evidence) -> Check:
         findings.append(f"{int(over.sum())} of {len(over)} tensors start from other values")
         return _failure("weights", Divergence(1, "weights", weights.names[column]), findings)
     matched = {name for name, compared in zip(weights.names, weights.compared[0], strict=True) if compared}
-    if unmatched := sorted((ours["parameters"].keys() | theirs["parameters"].keys()) - matched):
-        summary = f"{len(unmatched)} tensors have no match of the same name and shape on the other side: {unmatched[0]}"
-        return Check("weights", "error", summary, {"unmatched": unmatched})
+    trainable = {name for side in (ours, theirs) for name, found in side["parameters"].items() if found["trainable"]}
+    if unmatched := sorted(trainable - matched):
+        rename = suggest_rename(ours["parameters"], theirs["parameters"])
+        pairs = ",".join(f"{old}:{new or repr(new)}" for old, new in (rename or {"OLD": "NEW"}).items())
+        summary = (
+            f"{len(unmatched)} trainable tensors have no match of the same name and shape on the other side, such as "
+            f'{unmatched[0]}. If only names differ, map them: "candidate.recipe.rename={{{pairs}}}"'
+        )
+        return Check("weights", "error", summary, {"unmatched": unmatched, "rename": rename})
     return _success("weights", evidence, "weights")
 
 
@@ -117,6 +124,16 @@ def check_batch(evidence: Evidence) -> Check:
         return _failure("batch", divergence, patterns.batch_findings(batch, evidence.candidate))
     if not comparison.inputs:
         return Check("batch", "not_checked", "the two models were given no input of the same name")
+    ours, theirs = (
+        rows / patterns.ranks_sharing_rows(spec)
+        for rows, spec in zip(comparison.rows, (evidence.baseline, evidence.candidate), strict=True)
+    )
+    if ours != theirs:
+        summary = (
+            f"the global batch has {theirs:g} rows in the candidate and {ours:g} in the baseline, and they are copies "
+            "of the same ones: the ranks or micro-batches do not split the data"
+        )
+        return Check("batch", "error", summary)
     return Check("batch", "pass", f"the same {', '.join(comparison.inputs)} at every step")
 
 
@@ -125,7 +142,8 @@ def check_outputs(evidence: Evidence) -> Check:
     if step is None:
         return _success("outputs", evidence, "output")
     modules, over = evidence.comparison["module"], evidence.over("module")[step]
-    findings, name = [f"the model's output {evidence.size('output', step, 0)}"], None
+    first = int(evidence.over("output")[step].nonzero()[0])
+    findings, name = [f"the model's output {evidence.size('output', step, first)}"], None
     if over.any():
         column = int(over.nonzero()[0])
         name = modules.names[column]
@@ -149,7 +167,9 @@ def _tensor_findings(evidence: Evidence, quantity: str, step: int, column: int, 
         return
     for among, which in ((everything, f"every {noun} is"), (over, f"{count} of {total} {noun}s are")):
         if factor := patterns.common_factor(distance, limit, step, among):
-            yield f"{which} {patterns.describe_factor(factor, evidence.baseline, evidence.candidate)}"
+            fraction = patterns.fraction(factor) if among is everything else None
+            plainly = f"the {noun}s are {fraction} of the baseline's: " if fraction else ""
+            yield f"{plainly}{which} {patterns.describe_factor(factor, evidence.baseline, evidence.candidate)}"
             if among is everything:
                 return
             break

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.config import trees
 from orchestrator.config.catalog import GROUPS, PRESET_GROUPS, Catalog
 from orchestrator.config.overrides import Override, format_value
-from orchestrator.config.schema import LAUNCH_KEYS, SIDES, Config, Point, Request
+from orchestrator.config.schema import LAUNCH_KEYS, SIDE_KEYS, SIDES, Config, Point, Request
 from orchestrator.config.trees import Tree
 from orchestrator.config.validate import build_config, build_side, check_key
 from orchestrator.errors import UsageError, suggest
@@ -56,7 +56,7 @@ def _case(tree: Tree, name: str) -> Tree:
     return cases[name]
 
 
-def _tree(settings: Tree, catalog: Catalog) -> Tree:
+def _given(settings: Tree, catalog: Catalog) -> Tree:
     choices = {key: str(value) for key, value in settings.items() if _is_choice(key, value)}
     tree = catalog.compose(tuple(choices.items()))
     # The command line's choice of a preset wins over one that the experiment names.
@@ -71,7 +71,18 @@ def _tree(settings: Tree, catalog: Catalog) -> Tree:
         if key.endswith(".model") and isinstance(settings[key], str):
             tree = trees.without(tree, f"{key}.config")
         tree = trees.merge(tree, overlay)
-    return trees.merge(_DEFAULTS, tree)
+    return tree
+
+
+def _tree(settings: Tree, catalog: Catalog) -> Tree:
+    return trees.merge(_DEFAULTS, _given(settings, catalog))
+
+
+def _stated(given: Tree, side: str, catalog: Catalog) -> frozenset[str]:
+    """A script has defaults of its own, so for one it matters which keys were set at all."""
+    unasked = trees.flatten(catalog.compose(()))
+    flat = trees.flatten({key: given[key] for key in SIDE_KEYS if key in given}) | trees.flatten(given.get(side, {}))
+    return frozenset(key for key, value in flat.items() if unasked.get(key, _DELETED) != value)
 
 
 def _resolved(tree: Tree) -> Tree:
@@ -85,7 +96,8 @@ def _resolved(tree: Tree) -> Tree:
 
 
 def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
-    tree = _resolved(_tree(settings, catalog))
+    given = _given(settings, catalog)
+    tree = _resolved(trees.merge(_DEFAULTS, given))
     lines = [
         f"~{key}" if value is _DELETED else f"{'+' * (key == 'experiment')}{key}={format_value(value)}"
         for key, value in settings.items()
@@ -107,6 +119,10 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
         config=config,
         baseline=baseline,
         candidate=candidate,
+        stated=tuple(
+            _stated(given, name, catalog) if side.recipe.name == "script" else frozenset()
+            for name, side in zip(SIDES, (baseline, candidate), strict=True)
+        ),
         overrides=tuple(lines),
     )
 
@@ -161,6 +177,10 @@ def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
     )
     shared = {key: value for key, value in _first(experiments[0]).items() if key != "case" or key not in swept}
     document = _resolved(_tree(shared, catalog))
+    if all(side.recipe.name == "script" for point in points for side in (point.baseline, point.candidate)):
+        given_train = _given(shared, catalog).get("train", {})
+        document = {key: value for key, value in document.items() if key not in ("model", "data", "checkpoint")}
+        document["train"] = {key: document["train"][key] for key in given_train}
     document["grid"] = {key: list(values) for key, values in swept.items()}
     names = given.get("experiment", ("run",))
     name = str(names[0]) if len(names) == 1 else "sweep"

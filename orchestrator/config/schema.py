@@ -161,9 +161,15 @@ class Data(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Section):
-    name: Literal["trainer", "loop"] = "trainer"
+    name: Literal["trainer", "loop", "script"] = "trainer"
     path: Text | None = None
     args: list[Text] | Text = field(default_factory=list)
+    rename: dict[Text, Text] = field(default_factory=dict)
+    # From here on, for recipe=script only.
+    accelerate_config: Text | None = None
+    trackers: bool = False
+    uploads: bool = False
+    resumes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,10 +278,11 @@ class Config(Side):
     grid: dict[str, Any] = field(default_factory=dict)
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     cpu_bridge: bool = True
+    copy_weights: bool = False
     checks: Checks = field(default_factory=Checks)
     launcher: Launcher = field(default_factory=Launcher)
     output_dir: Text | None = None
-    cache: bool = True
+    cache: bool | None = None  # by default, all but scripts
     cache_dir: Text | None = None
     cache_max_gb: Positive = 5.0
     max_pairs: Size = 10_000
@@ -296,6 +303,7 @@ class Point:
     config: Config
     baseline: Side
     candidate: Side
+    stated: tuple[frozenset[str], ...]  # for each side, the keys that the user set
     overrides: tuple[str, ...]  # the command line that runs this point alone
 
 

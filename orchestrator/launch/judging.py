@@ -7,6 +7,7 @@ import torch
 
 from orchestrator.checks.judge import Case, judge
 from orchestrator.checks.noise import Sample, measure_noise
+from orchestrator.checks.scripts import resumed_unasked
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Level
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
@@ -41,7 +42,11 @@ def _judge_runs(roles: dict[str, Run], level: Level, checks: Checks, noise: Call
     for role, run in roles.items():
         if run.fault:
             return Judgement("error", f"The {role} {_FAULTS[run.fault.kind]}: {run.fault.message.rstrip('.')}.")
+    if reason := resumed_unasked(roles):
+        return Judgement("error", reason)
     baseline, candidate = roles["baseline"], roles["candidate"]
+    if baseline.steps and not all(run.steps for role, run in roles.items() if role != "candidate"):
+        return Judgement("error", "The baseline does not repeat itself: run again, it took no optimizer step.")
     try:
         return judge(Case(baseline, candidate, noise() if baseline.probed_steps else [], level, checks))
     except BadRecord as error:
@@ -57,7 +62,7 @@ def judge_folders(baseline: Run, candidate: Run, level: Level, checks: Checks) -
     needs_noise = level == "rounding" and baseline.probed_steps and candidate.probed_steps
     folders = [path for path in sorted((baseline.folder / files.NOISE).glob("*")) if "+" not in path.name]
     try:
-        noise = [open_run(folder) for folder in folders] if needs_noise else []
+        noise = [open_run(folder) for folder in folders if needs_noise or baseline.is_script]
     except BadRecord as error:
         return Judgement("error", f"A noise run cannot be read: {error}.")
     if needs_noise and len(noise) < 2:

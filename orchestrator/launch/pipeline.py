@@ -48,7 +48,11 @@ def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: floa
 def _cache(config: Config) -> Cache | None:
     """Which nodes a job will get is not known beforehand, so a cluster's runs have no key that can be trusted."""
     folder = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
-    return Cache(folder, int(config.cache_max_gb * 2**30)) if config.cache and config.launcher.name == "local" else None
+    return (
+        Cache(folder, int(config.cache_max_gb * 2**30))
+        if config.cache is not False and config.launcher.name == "local"
+        else None
+    )
 
 
 def _run_on_cluster(plan: Plan, folder: Path, runner: Runner, console: Console, *, adopted: bool) -> bool:
@@ -89,8 +93,11 @@ def launch(request: Request, console: Console) -> Result | None:
     judged = [(pair.name, pair.level, repr(pair.checks)) for pair in plan.pairs]
     with output.claim(folder, files.digest([judged, keys, plan.launcher.name])):
         finished = (folder / output.RESULT).exists()
-        if finished and not config.cache:
-            raise UsageError(f"output_dir={folder} holds a result, which cache=false would overwrite. Choose another.")
+        if finished and not all(run.spec.may_cache for run in plan.runs):
+            raise UsageError(
+                f"output_dir={folder} holds a result, which fresh runs would overwrite. "
+                "Choose another, or reuse its runs with cache=true."
+            )
         (folder / output.RESULT).unlink(missing_ok=True)
         adopted = on_cluster and not finished and cluster.under_way(folder)
         if not adopted:

@@ -67,7 +67,7 @@ class Runner:
     def _reuse(self, planned: PlannedRun) -> bool:
         folder, key = self._folder / planned.folder, self._keys[planned.folder]
         run, source = finished_run(folder, key), "this folder"
-        if run is None and self._cache and not planned.spec.stop_after:  # the cache holds no checkpoints
+        if run is None and self._cache and planned.spec.cached:
             run, source = self._cache.restore(key, folder), "the cache"
         if run is None:
             for stale in (files.MANIFEST, files.LOSSES):
@@ -96,7 +96,7 @@ class Runner:
     def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
         run = self._seal(job, fault, seconds)
         self.outcomes[job.run.folder] = Outcome(run, cached=False)
-        if self._cache and run.cacheable and not job.run.spec.stop_after:
+        if self._cache and run.cacheable and job.run.spec.cached:
             try:
                 self._cache.keep(run)
             except OSError as error:

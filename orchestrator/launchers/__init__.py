@@ -1,5 +1,6 @@
 """Launchers start, watch and stop runs. They know nothing of checks."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -36,7 +37,7 @@ def not_started(job: Job, cause: Fault) -> Fault:
     assert job.run.after
     return Fault(
         "not_started",
-        f"it resumes {job.run.after.name}, where {cause.message}",
-        f"../{Path(job.run.after.folder).name}/{cause.log or ''}",
+        f"it {'resumes' if job.run.spec.previous else 'starts from'} {job.run.after.name}, where {cause.message}",
+        f"{os.path.relpath(job.run.after.folder, job.run.folder)}/{cause.log or ''}",
         cause.traceback,
     )

@@ -52,6 +52,10 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
         "mixed_precision": "no" if precision == "fp32" else precision,
         "use_cpu": spec.device == "cpu" and kind == "NO",
     }
+    if spec.script and spec.script.accelerate_config:
+        return config | spec.script.accelerate_config | {"distributed_type": kind}
+    if spec.script and spec.side.train.compile:
+        config["dynamo_config"] = {"dynamo_backend": spec.side.train.compile_backend.upper()}
     if spec.accelerate_fsdp:
         config["fsdp_config"] = _fsdp(spec)
     # The Trainer takes a mesh only with FSDP2.

@@ -3,11 +3,12 @@
 import dataclasses
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config import trees
-from orchestrator.config.schema import Point, Request
+from orchestrator.config.schema import Checks, Level, Point, Request
 from orchestrator.errors import UsageError
 from orchestrator.plan import differences
 from orchestrator.plan.cluster import asks_for_gpus, check_launcher, count_nodes
@@ -16,7 +17,7 @@ from orchestrator.plan.inputs import InputReader, Inputs
 from orchestrator.plan.layout import legs
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.rules import impossibilities, needs_cuda
-from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec
+from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec, matters_to_script
 from orchestrator.record import files
 
 _SAME_SIDES = (
@@ -41,7 +42,7 @@ def label(settings: dict[str, Any]) -> str:
             return trees.HIDDEN
         if isinstance(value, list):
             return " ".join(map(str, value))
-        is_path = key.endswith("path") and isinstance(value, str)
+        is_path = key.lower().endswith("path") and isinstance(value, str)
         return Path(value).name if is_path else value if isinstance(value, str) else str(value).lower()
 
     return ",".join(f"{short(key)}={shown(key, value)}".removeprefix("=") for key, value in settings.items())
@@ -50,11 +51,33 @@ def label(settings: dict[str, Any]) -> str:
 def _candidate_label(differing: differences.Differences) -> str:
     sharded = {"parallelism.cp", "parallelism.dp_shard"} & differing.keys()
     shown = [key for key in differing if not (sharded and key == "fsdp.version")]
+    shown = [key for key in shown if not key.startswith("accelerate_config.")] or shown
     return label({key: differing[key][1] for key in shown[:4]}) + (",..." if shown[4:] else "")
 
 
 def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
     return dataclasses.replace(spec, noise=kind, previous=_with_noise(spec.previous, kind) if spec.previous else None)
+
+
+def _in_pair(spec: RunSpec, differing: differences.Differences) -> RunSpec:
+    """What follows for a run from the other side. A script is held to each key that differs, whichever side set it."""
+    if spec.script:
+        asked = sorted({*spec.script.asked, *filter(matters_to_script, differing)})
+        spec = dataclasses.replace(spec, script=dataclasses.replace(spec.script, asked=asked))
+    return dataclasses.replace(spec, list_imports=True) if differences.two_environments(differing) else spec
+
+
+def _starting_from(baseline: PlannedRun, spec: RunSpec) -> tuple[RunSpec, PlannedRun | None]:
+    if not baseline.spec.saves_weights:
+        return spec, None
+    return dataclasses.replace(spec, saves_weights=False, weights_from=baseline.spec.identity), baseline
+
+
+def _script_notes(*specs: RunSpec) -> Iterator[str]:
+    if any(spec.steps is None and not spec.takes("steps") for spec in specs):
+        yield "the script decides its number of steps; train.steps=N would stop it there"
+    if not all(spec.takes("output_dir") for spec in specs):
+        yield "recipe.args has no {output_dir}, so whatever the script saves, all its runs save in one place"
 
 
 def _on_cluster(point: Point) -> bool:
@@ -120,6 +143,8 @@ class _Planner:
                 probe=point.config.checks.probe,
                 threads=point.config.launcher.threads,
                 nodes=count_nodes(side.parallelism.world_size, point.config.launcher) if _on_cluster(point) else 1,
+                script=inputs.script,
+                may_cache=not inputs.script if point.config.cache is None else point.config.cache,
                 previous=spec,
                 stop_after=stop_after,
             )
@@ -141,31 +166,35 @@ class _Planner:
                 "or overrule this with launcher.memory_gb.",
             )
 
-    def _run(self, spec: RunSpec, name: str) -> PlannedRun:
+    def _run(self, spec: RunSpec, name: str, after: PlannedRun | None = None) -> PlannedRun:
         if spec.identity not in self.runs:
             safe = re.sub(r"[^\w=,.+\-]+", "_", name, flags=re.ASCII)[:80].strip(".,")
-            self._add(spec, f"runs/{self._folders.unique(safe)}")
+            self._add(spec, f"runs/{self._folders.unique(safe)}", after)
         return self.runs[spec.identity]
 
-    def _add(self, spec: RunSpec, folder: str) -> PlannedRun:
+    def _add(self, spec: RunSpec, folder: str, after: PlannedRun | None = None) -> PlannedRun:
         if spec.identity not in self.runs:
             earlier = spec.previous
             stem = folder.partition("+to_step_")[0]
-            after = self._add(earlier, f"{stem}+to_step_{earlier.last_step}") if earlier else None
+            after = self._add(earlier, f"{stem}+to_step_{earlier.last_step}") if earlier else after
             self.runs[spec.identity] = PlannedRun(folder, spec, after)
         return self.runs[spec.identity]
 
-    def _noise(self, baseline: PlannedRun, count: int) -> tuple[PlannedRun, ...]:
-        kinds = [NoiseKind("repeat"), *(NoiseKind("rounding", seed) for seed in range(1, count + 1))]
-        if baseline.spec.model.size("num_experts"):
-            kinds.append(NoiseKind("ties"))
+    def _noise(self, baseline: PlannedRun, level: Level, checks: Checks) -> tuple[PlannedRun, ...]:
+        """Whether a script repeats itself must be known at every level. Whether it routes is not known beforehand."""
+        spec, kinds = baseline.spec, [NoiseKind("repeat")]
+        if not checks.probe or not (level == "rounding" or spec.script):
+            return ()
+        if level == "rounding":
+            kinds += [NoiseKind("rounding", seed) for seed in range(1, checks.noise.runs + 1)]
+            kinds += [NoiseKind("ties")] if spec.script or spec.model.size("num_experts") else []
+        spec, after = _starting_from(baseline, dataclasses.replace(spec, list_imports=False))
         return tuple(
-            self._add(_with_noise(baseline.spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}")
-            for kind in kinds
+            self._add(_with_noise(spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}", after) for kind in kinds
         )
 
     def _pair(self, point: Point) -> Pair:
-        sides = [self._reader.read(point.baseline), self._reader.read(point.candidate)]
+        sides = list(map(self._reader.read, (point.baseline, point.candidate), point.stated))
         device, device_note = self._device(point, sides)
         notes = [device_note]
         dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
@@ -178,6 +207,12 @@ class _Planner:
         ours, theirs = (self._spec(point, inputs, device, dropout=dropout) for inputs in sides)
         if not (differing := differences.differences(ours, theirs)):
             raise _Refusal("skipped", _SAME_SIDES)
+        ours, theirs = (_in_pair(spec, differing) for spec in (ours, theirs))
+        if point.config.copy_weights:
+            if ours.previous or theirs.previous:
+                raise _Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
+            ours = dataclasses.replace(ours, saves_weights=True)
+        notes += _script_notes(ours, theirs)
         if not _on_cluster(point):
             self._check_fit(ours)
             self._check_fit(theirs)
@@ -187,6 +222,7 @@ class _Planner:
         level = checks.level or differences.default_level(differing, ours.settings, theirs.settings)
         name = self._pair_names.unique(label(point.axes) or point.case or _candidate_label(differing))
         baseline = self._run(ours, "baseline")
+        theirs, after = _starting_from(baseline, theirs)
         return Pair(
             name=name,
             axes=point.axes,
@@ -196,8 +232,8 @@ class _Planner:
             checks=checks,
             notes=tuple(notes),
             baseline=baseline,
-            candidate=self._run(theirs, name),
-            noise=self._noise(baseline, checks.noise.runs) if level == "rounding" and checks.probe else (),
+            candidate=self._run(theirs, name, after),
+            noise=self._noise(baseline, level, checks),
         )
 
     def plan(self, point: Point) -> Pair | Refused:

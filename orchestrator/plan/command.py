@@ -14,6 +14,13 @@ _INHERITED = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|MPI_LOCAL(NRANKS|RANKID)"
     r"|TWINRUN_(LAUNCH|RUN|FINGERPRINTED.*)"
 )
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+}
 
 
 def inherited_environment() -> dict[str, str]:
@@ -33,6 +40,8 @@ def run_variables(spec: RunSpec) -> dict[str, str]:
     }
     if spec.device == "cpu":
         variables |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    if spec.script and not spec.side.recipe.trackers:
+        variables |= _TRACKERS_OFF
     return variables | spec.side.env
 
 

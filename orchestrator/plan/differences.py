@@ -1,5 +1,6 @@
 """What differs between the two sides, and what follows from that."""
 
+import re
 from typing import Any
 
 from orchestrator.config import trees
@@ -18,12 +19,22 @@ _KEEP_BITS = {
     "checkpoint.at",
     "checkpoint.audit",
 }
+_NO_DIFFERENCE = ("rename", "accelerate_config", "trackers", "uploads", "resumes")
+_CHOOSE_CODE = ("python", "env.PYTHONPATH", "env.PYTHONHOME")
+_UNSEEN = ("train.args.", "env.", "model.config.", "recipe.args", "accelerate_config.")
+# These follow from keys of the same meaning, to which the ranks are held.
+_TRANSLATED = re.compile(
+    r"accelerate_config\.(distributed_type|num_processes|mixed_precision|parallelism_config.*"
+    r"|dynamo_config.dynamo_backend|fsdp_config.fsdp_(version|activation_checkpointing))"
+)
 
 
 def _keys(settings: Settings) -> dict[str, Any]:
     side = settings["side"]
     model = {key: value for key, value in side["model"].items() if key != "overrides"}
-    return trees.flatten(side | {"model": model | {"config": settings["model"]["config"]}})
+    own = {"accelerate_config": settings["own_accelerate_config"] or {}}
+    recipe = {key: value for key, value in side["recipe"].items() if key not in _NO_DIFFERENCE}
+    return trees.flatten(side | own | {"recipe": recipe, "model": model | {"config": settings["model"]["config"]}})
 
 
 def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
@@ -39,7 +50,7 @@ def recorded_differences(baseline: Settings, candidate: Settings) -> Differences
     return {
         key: (trees.HIDDEN, trees.HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
         for key in ours | theirs
-        if ours.get(key) != theirs.get(key)
+        if ours.get(key) != theirs.get(key) and not _TRANSLATED.fullmatch(key)
     }
 
 
@@ -62,7 +73,11 @@ def default_level(differing: Differences, baseline: Settings, candidate: Setting
 
 def unproven(differing: Differences) -> list[str]:
     """Keys whose effect no rank can observe, so that a pass does not show that they were on."""
-    return [key for key in differing if key.startswith(("train.args.", "env.", "model.config.", "recipe.args"))]
+    return [key for key in differing if key.startswith(_UNSEEN) and key not in _CHOOSE_CODE]
+
+
+def two_environments(differing: Differences) -> bool:
+    return any(key in differing for key in _CHOOSE_CODE)
 
 
 def draw_same_masks(baseline: Side, candidate: Side) -> bool:

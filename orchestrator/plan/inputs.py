@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,10 @@ from orchestrator.plan.documents import Documents, read_documents
 from orchestrator.plan.interpreter import Interpreter, inspect_interpreter
 from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.model import ModelSource, find_model_folder, read_config, resolve_model
+from orchestrator.plan.own_config import described_by, read_own_config
+from orchestrator.plan.spec import Script, matters_to_script
 
+PLACEHOLDERS = ("micro_batch", "grad_accum", "steps", "seed", "output_dir", "loss_file")
 # Fields of TrainingArguments that twinrun sets, and the key to use instead, if there is one.
 _OWNED_ARGUMENTS = {
     **dict.fromkeys(("max_steps", "num_train_epochs"), "train.steps"),
@@ -42,9 +47,10 @@ _OWNED_ARGUMENTS = {
 class Inputs:
     side: Side
     interpreter: Interpreter
-    architecture: Architecture
     model: ModelSource
-    documents: Documents | None
+    architecture: Architecture | None = None
+    documents: Documents | None = None
+    script: Script | None = None
 
 
 def _absolute(path: str | None) -> str | None:
@@ -69,7 +75,9 @@ def _normalised(side: Side) -> Side:
         train=dataclasses.replace(side.train, clip_norm=side.train.clip_norm or None),
         model=dataclasses.replace(side.model, config={}) if side.model.path else side.model,
         data=dataclasses.replace(side.data, path=_absolute(side.data.path)),
-        recipe=dataclasses.replace(recipe, path=_absolute(recipe.path), args=args),
+        recipe=dataclasses.replace(
+            recipe, path=_absolute(recipe.path), args=args, accelerate_config=_absolute(recipe.accelerate_config)
+        ),
     )
 
 
@@ -84,14 +92,22 @@ def _check_training_arguments(arguments: dict[str, Any], interpreter: Interprete
 
 
 def _check_recipe(side: Side, interpreter: Interpreter) -> None:
-    for library in ("torch", "accelerate", "transformers", *(["torchao"] if side.parallelism.fp8 else [])):
+    needed = [] if side.recipe.name == "script" else ["transformers", *(["torchao"] if side.parallelism.fp8 else [])]
+    for library in ("torch", "accelerate", *needed):
         if library not in interpreter.packages:
             raise UsageError(f"python={interpreter.executable} has no {library}. Install it there.")
+    if side.recipe.name == "script" and not side.recipe.path:
+        raise UsageError("recipe=script needs your script: recipe.path=train.py.")
     if side.recipe.path and not Path(side.recipe.path).is_file():
         raise UsageError(f"recipe.path={side.recipe.path}: no such file.")
     if side.recipe.args and not side.recipe.path:
         raise UsageError("recipe.args are for a script of your own. Set recipe.path too, or use train.args.")
-    _check_training_arguments(side.train.args, interpreter)
+    for argument in side.recipe.args:
+        for name in set(re.findall(r"\{(\w+)\}", argument)) - {*PLACEHOLDERS, "settings"}:
+            if "?" in (hint := suggest(name, PLACEHOLDERS)):  # any other is the script's own business
+                raise UsageError(f"recipe.args: there is no placeholder {{{name}}}. {hint}")
+    if side.recipe.name != "script":
+        _check_training_arguments(side.train.args, interpreter)
 
 
 class InputReader:
@@ -100,9 +116,14 @@ class InputReader:
         self._folder = functools.cache(functools.partial(find_model_folder, weights=fetch_weights))
         self._config = functools.cache(read_config)
         self._architecture = functools.cache(find_architecture)
+        self._own_config = functools.cache(read_own_config)
         self._documents = functools.cache(read_documents)
 
-    def read(self, side: Side) -> Inputs:
+    def read(self, side: Side, stated: frozenset[str]) -> Inputs:
+        typed, own_config = side.recipe.path, None
+        if side.recipe.name == "script" and side.recipe.accelerate_config:
+            own_config = self._own_config(str(_absolute(side.recipe.accelerate_config)))
+            side, stated = described_by(own_config, side, stated)
         side = _normalised(side)
         for name, value in side.env.items():
             if not name or "=" in name or "\0" in name + value:
@@ -111,6 +132,11 @@ class InputReader:
         search = tuple((name, value) for name, value in side.env.items() if name.startswith("PYTHON"))
         interpreter = self._interpreter(side.python, search)
         _check_recipe(side, interpreter)
+        if side.recipe.name == "script":
+            asked = sorted(filter(matters_to_script, stated))
+            script = Script(os.path.expanduser(str(typed)), asked, own_config)  # noqa: PTH111
+            side = dataclasses.replace(side, model=dataclasses.replace(side.model, config={}))
+            return Inputs(side, interpreter, ModelSource(None, None, {}), script=script)
         folder = self._folder(side.model.path) if side.model.path else None
         config = self._config(folder) if folder else side.model.config
         architecture = self._architecture(interpreter, (config | side.model.overrides).get("model_type"))
@@ -121,4 +147,4 @@ class InputReader:
             documents = self._documents(
                 side.data.path, rows=rows, seq_len=side.train.seq_len, packing=side.data.packing
             )
-        return Inputs(side, interpreter, architecture, model, documents)
+        return Inputs(side, interpreter, model, architecture, documents)

@@ -5,6 +5,12 @@ from collections.abc import Callable, Iterator
 from orchestrator.config.schema import Fsdp
 from orchestrator.plan.spec import RunSpec
 
+_PLACEHOLDERS = {"train.global_batch": "micro_batch", "train.seed": "seed"}
+_NOT_FOR_SCRIPTS = (
+    *("model.path", "model.config", "model.overrides", "data.", "checkpoint.", "fsdp.state_dict_type"),
+    *("train.seq_len", "train.lr", "train.warmup", "train.args"),
+)
+
 
 def _trainer(spec: RunSpec) -> Iterator[str]:
     side, layout, train = spec.side, spec.side.parallelism, spec.side.train
@@ -61,4 +67,20 @@ def _loop(spec: RunSpec) -> Iterator[str]:
             yield "recipe=loop cannot combine train.optimizer_in_backward with checkpoint.at."
 
 
-RULES: dict[str, Callable[[RunSpec], Iterator[str]]] = {"trainer": _trainer, "loop": _loop}
+def _script(spec: RunSpec) -> Iterator[str]:
+    """A key is accepted if twinrun can hand it to the script, or can see that the script honours it."""
+    assert spec.script
+    for key in spec.script.asked:
+        if key in _PLACEHOLDERS and not spec.takes(_PLACEHOLDERS[key]):
+            yield f"{key} reaches a script only through {{{_PLACEHOLDERS[key]}}}. Put that in recipe.args."
+        if key.startswith(_NOT_FOR_SCRIPTS):
+            yield f"A script chooses its own model, data and schedule, so {key} would be ignored. Use recipe.args."
+
+
+def script_options(spec: RunSpec) -> Iterator[str]:
+    for key in ("accelerate_config", "trackers", "uploads", "resumes"):
+        if getattr(spec.side.recipe, key) and not spec.script:
+            yield f"recipe.{key} is for recipe=script."
+
+
+RULES: dict[str, Callable[[RunSpec], Iterator[str]]] = {"trainer": _trainer, "loop": _loop, "script": _script}

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from orchestrator.config.schema import Side
 from orchestrator.errors import suggest
 from orchestrator.plan import recipe_rules
+from orchestrator.plan.architecture import Architecture
 from orchestrator.plan.layout import fsdp_impossibilities
 from orchestrator.plan.spec import RunSpec
 
@@ -14,26 +16,26 @@ _TORCH_LAYERS = {"Linear", "Embedding", "LayerNorm"}
 def _batch(spec: RunSpec) -> Iterator[str]:
     layout, train = spec.side.parallelism, spec.side.train
     pieces = layout.data_ranks * train.grad_accum
-    if train.global_batch % pieces:
+    if train.global_batch % pieces and spec.takes("micro_batch"):
         yield (
             f"train.global_batch={train.global_batch} does not divide into {layout.data_ranks} data-parallel ranks x "
             f"{train.grad_accum} accumulation steps. Make it a multiple of {pieces}."
         )
     if (spec.side.data.rows or 0) % train.global_batch:
         yield f"data.rows={spec.side.data.rows} is not a multiple of train.global_batch={train.global_batch}."
-    if layout.cp > 1 and train.seq_len % (2 * layout.cp):
+    if layout.cp > 1 and not spec.script and train.seq_len % (2 * layout.cp):
         yield f"train.seq_len={train.seq_len} is not a multiple of 2 x parallelism.cp = {2 * layout.cp}. Make it one."
 
 
-def _model(spec: RunSpec) -> Iterator[str]:
+def _model(spec: RunSpec, architecture: Architecture) -> Iterator[str]:
     layout, size = spec.side.parallelism, spec.model.size
     if layout.ep > 1 and not size("num_experts"):
         yield f"parallelism.ep={layout.ep} needs a model with experts, such as model=tiny_moe."
-    if layout.cp > 1 and not spec.architecture.has_self_attn:
+    if layout.cp > 1 and not architecture.has_self_attn:
         kind = spec.model.config["model_type"]
         yield f"parallelism.cp={layout.cp}: accelerate needs attention layers named self_attn, and {kind} has none."
     for axis, ranks in (("tp", layout.tp), ("ep", layout.ep)):
-        if ranks > 1 and not spec.architecture.has_plan(axis):
+        if ranks > 1 and not architecture.has_plan(axis):
             yield f"parallelism.{axis}={ranks}: transformers has no {axis} plan for {spec.model.config['model_type']}."
     for axis, ranks, field, what in (
         ("tp", layout.tp, "num_attention_heads", "attention heads"),
@@ -64,7 +66,7 @@ def _data(spec: RunSpec) -> Iterator[str]:
 
 def needs_cuda(spec: RunSpec) -> Iterator[str]:
     """These can exist, but not on a CPU."""
-    if spec.device == "cpu" and spec.side.train.precision == "fp16":
+    if spec.device == "cpu" and spec.side.train.precision == "fp16" and not spec.script:
         yield "train.precision=fp16 needs CUDA. Use bf16 on a CPU."
     if spec.device == "cpu" and spec.side.model.attention not in ("sdpa", "eager"):
         yield f"model.attention={spec.side.model.attention} needs CUDA. Use sdpa or eager on a CPU."
@@ -114,18 +116,24 @@ def _options(spec: RunSpec) -> Iterator[str]:
             yield f"{key} needs {needed}."
     if layout.cp > 1 and layout.dp_replicate > 1 and layout.dp_shard == 1:
         yield "accelerate combines parallelism.cp with dp_replicate only when dp_shard is above 1. Use dp_shard."
+
+
+def _classes(side: Side, architecture: Architecture) -> Iterator[str]:
     for key, names in (
         ("fsdp.wrap_classes", side.fsdp.wrap_classes),
-        ("train.checkpoint_classes", train.checkpoint_classes),
+        ("train.checkpoint_classes", side.train.checkpoint_classes),
     ):
-        for name in set(names or ()) - spec.architecture.classes - _TORCH_LAYERS:
-            yield f"{key}: this model has no class {name}. {suggest(name, spec.architecture.classes)}"
+        for name in set(names or ()) - architecture.classes - _TORCH_LAYERS:
+            yield f"{key}: this model has no class {name}. {suggest(name, architecture.classes)}"
 
 
 def impossibilities(spec: RunSpec) -> Iterator[str]:
     yield from recipe_rules.RULES[spec.side.recipe.name](spec)
+    yield from recipe_rules.script_options(spec)
     yield from fsdp_impossibilities(spec.side)
-    yield from _options(spec)
-    yield from _model(spec)
+    if spec.architecture:  # a script's own code may combine what the recipes cannot
+        yield from _options(spec)
+        yield from _classes(spec.side, spec.architecture)
+        yield from _model(spec, spec.architecture)
     yield from _batch(spec)
     yield from _data(spec)

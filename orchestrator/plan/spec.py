@@ -28,13 +28,27 @@ class NoiseKind:
         return f"{self.kind}-{self.seed}" if self.kind == "rounding" else self.kind
 
 
+def matters_to_script(key: str) -> bool:
+    """Whether it makes a difference that this key was set, even to its default."""
+    return key.startswith(("train.", "fsdp.", "model.", "data.", "checkpoint.")) and key != "fsdp.version"
+
+
+@dataclass(frozen=True)
+class Script:
+    """A user's own script, which has defaults of its own."""
+
+    as_typed: str
+    asked: list[str]  # the keys that it is held to, beside its layout
+    accelerate_config: dict[str, Any] | None
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RunSpec:
     """All that is asked of one run. Two specs with the same `identity` are the same run."""
 
     side: Side
     device: Device
-    architecture: Architecture
+    architecture: Architecture | None
     model: ModelSource
     documents: Documents | None
     interpreter: Interpreter
@@ -42,6 +56,11 @@ class RunSpec:
     probe: bool
     threads: int
     nodes: int = 1
+    script: Script | None = None
+    may_cache: bool = True
+    list_imports: bool = False  # to prove that two environments differ
+    saves_weights: bool = False
+    weights_from: str | None = None  # the identity of the run whose initial weights this one is given
     noise: NoiseKind | None = None
     # A side that stops and resumes is a chain of runs. The record of the last covers them all.
     previous: "RunSpec | None" = None
@@ -54,6 +73,19 @@ class RunSpec:
     @property
     def last_step(self) -> int:
         return self.stop_after or self.side.train.steps
+
+    @property
+    def steps(self) -> int | None:
+        """None where the script decides."""
+        return None if self.script and "train.steps" not in self.script.asked else self.side.train.steps
+
+    @property
+    def cached(self) -> bool:
+        """The cache holds no checkpoints or weights."""
+        return self.may_cache and not (self.stop_after or self.saves_weights or self.weights_from)
+
+    def takes(self, placeholder: str) -> bool:
+        return not self.script or any(f"{{{placeholder}}}" in argument for argument in self.side.recipe.args)
 
     @property
     def world_size(self) -> int:
@@ -78,7 +110,14 @@ class RunSpec:
             "model": {"folder": self.model.folder, "tokenizer": self.model.tokenizer, "config": self.model.config},
             "data_digest": self.documents.digest if self.documents else None,
             "script": recipe.path or str(paths.RECIPES / f"{recipe.name}.py"),
-            "args": [*standard, *recipe.args],
+            "script_as_typed": self.script.as_typed if self.script else None,
+            "args": [*([] if self.script else standard), *recipe.args],
+            "asked": self.script.asked if self.script else None,
+            "own_accelerate_config": self.script.accelerate_config if self.script else None,
+            "stop_at": self.steps if self.script else None,
+            "start_weights": "save" if self.saves_weights else "load" if self.weights_from else None,
+            "weights_from": self.weights_from,
+            "list_imports": self.list_imports,
             "first_step": self.first_step,
             "last_step": self.last_step,
             "previous": self.previous.identity if self.previous else None,

@@ -87,7 +87,9 @@ def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
     for run in document.runs:
         after = runs[run.after] if run.after else None
         runs[run.folder] = PlannedRun(
-            run.folder, dataclasses.replace(run.spec, previous=after.spec if after else None), after
+            run.folder,
+            dataclasses.replace(run.spec, previous=after.spec if after and not run.spec.weights_from else None),
+            after,
         )
 
     def point(stored: _Pair | Refused) -> Pair | Refused:

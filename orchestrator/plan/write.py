@@ -24,9 +24,10 @@ def _command(spec: RunSpec) -> str:
     variables = [f"{name}={value}" for name, value in run_variables(spec).items() if not trees.is_secret(f"env.{name}")]
     return f"""#!/bin/sh
 # Repeats this run on this machine, through plain `accelerate launch`. Its logs go to the folder $1, or a new one.
-here=$(dirname "$0")
-out=${{1:-$(mktemp -d)}}
+here=$(cd "$(dirname "$0")" && pwd)
+out=$(mkdir -p "${{1:-.}}" && cd "${{1:-$(mktemp -d)}}" && pwd)
 echo "Logs: $out/{files.LOGS}"
+{f"cd {shlex.quote(str(Path.cwd()))} || exit" if spec.script else ""}
 exec env {shlex.join(variables)} \\
   {shlex.join(accelerate_launch(spec))} --config_file "$here/{files.ACCELERATE_CONFIG}" --num_machines 1 \\
   {shlex.quote(str(paths.WORKER_ENTRY))} "$here/{files.SPEC}" "$out"
@@ -35,8 +36,12 @@ exec env {shlex.join(variables)} \\
 
 def write_run(run: PlannedRun, output: Path) -> None:
     spec, folder = run.spec, output / run.folder
-    previous = os.path.relpath(run.after.folder, run.folder) if run.after else None
-    files.write_json(folder / files.SPEC, spec.settings | {"previous_folder": previous})
+    after = os.path.relpath(run.after.folder, run.folder) if run.after else None
+    places = {
+        "previous_folder": after if spec.previous else None,
+        "weights_folder": after if spec.weights_from else None,
+    }
+    files.write_json(folder / files.SPEC, spec.settings | places)
     files.write_bytes(folder / files.ACCELERATE_CONFIG, to_yaml(accelerate_config(spec)).encode())
     files.write_bytes(folder / files.COMMAND, _command(spec).encode(errors="surrogateescape"))
     (folder / files.COMMAND).chmod(0o755)

@@ -1,7 +1,6 @@
 """Turns what the ranks of a finished run left behind into a `Run`."""
 
 import shutil
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,25 @@ from orchestrator.record.merge import merge_ranks
 from orchestrator.record.run import BadRecord, Run, open_run
 
 
-def _logged(path: Path) -> tuple[list[float], list[float]]:
-    """The script's loss file: a list of numbers, or of objects with `loss` and perhaps `grad_norm`."""
+def _logged(path: Path, steps: int, *, stopped: bool) -> tuple[list[float], list[float]] | None:
+    """The script's loss file: a list of numbers, or of objects with `loss` and perhaps `grad_norm`.
+
+    A script that was stopped may not have finished writing it.
+    """
     try:
-        rows = [row if isinstance(row, dict) else {"loss": row} for row in files.read_json(path)]
-        return [float(row["loss"]) for row in rows], [float(row["grad_norm"]) for row in rows if "grad_norm" in row]
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise BadRecord(f"the script's loss file is not a list of losses ({error})") from None
+        rows = [row if isinstance(row, dict) else {"loss": row} for row in _listed(files.read_json(path))]
+        losses, grad_norms = ([float(row[key]) for row in rows if key in row] for key in ("loss", "grad_norm"))
+    except (OSError, ValueError, TypeError) as error:
+        if stopped or not path.exists():
+            return None
+        raise BadRecord(f"the script's loss file is not a JSON list of losses ({error})") from None
+    return None if stopped and len(losses) != steps else (losses, grad_norms)
+
+
+def _listed(document: Any) -> list[Any]:
+    if not isinstance(document, list):
+        raise TypeError(f"it holds a {type(document).__name__}")
+    return document
 
 
 def _reports(folder: Path, world_size: int) -> list[dict[str, Any]]:
@@ -38,11 +49,10 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     steps = observed[0]["steps"]
     if any(rank["steps"] != steps for rank in observed):
         raise BadRecord(f"the ranks took different numbers of steps: {[rank['steps'] for rank in observed]}")
-    if (folder / files.LOSS_FILE).exists():
-        losses, grad_norms = _logged(folder / files.LOSS_FILE)
-    else:
-        by_step = zip(*(report["backward_losses"] for report in reports), strict=True)
-        losses, grad_norms = [statistics.fmean(map(float, shares)) for shares in by_step], []
+    by_step = list(zip(*(report["backward_losses"] for report in reports), strict=True))
+    seen = [sum(map(float, shares)) / len(shares) for shares in by_step] if all(map(all, by_step)) else []
+    logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0]["stopped"])
+    losses, grad_norms = logged or (seen, [])
     before = open_run(folder / spec["previous_folder"]) if spec["previous_folder"] else Run(folder=folder)
     shutil.rmtree(folder / files.PROBE, ignore_errors=True)  # of a launcher that was killed at this point
     if before.probed_steps:
@@ -55,6 +65,8 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         folder=folder,
         key=key,
         losses=before.losses + losses,
+        logged=logged is not None,
+        backward_losses=before.backward_losses + seen,
         grad_norms=before.grad_norms + grad_norms,
         observed=observed,
         earlier=[*before.earlier, {"spec": before.spec, "observed": before.observed}]

@@ -22,6 +22,7 @@ SCRATCH = "scratch"
 LOSS_FILE = f"{SCRATCH}/loss_file.json"
 SCRIPT_OUTPUT = "output"
 AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
+START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
 PROGRESS = f"{SCRATCH}/progress"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 # Written when it has ended.

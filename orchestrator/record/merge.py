@@ -79,6 +79,19 @@ def _merge_activations(ranks: list[Step], quantity: str, copies: int) -> tuple[T
     return merged, {quantity: common}
 
 
+def _with_later_tensors(rank: Step, count: int) -> Step:
+    """Adds empty rows for the tensors that joined training after this step."""
+
+    def padded(name: str, table: torch.Tensor) -> torch.Tensor:
+        if name.partition(".")[0] not in ("gradient", "clipping", "weights", "lr") or len(table) == count:
+            return table
+        return torch.cat(
+            [table, table.new_full((count - len(table), *table.shape[1:]), math.nan if name == "lr" else 0)]
+        )
+
+    return Step({name: padded(name, table) for name, table in rank.tensors.items()}, rank.notes)
+
+
 def _named(quantity: str, merged: Tensors) -> Tensors:
     return {f"{quantity}.{field}": value.float() if field == "sketch" else value for field, value in merged.items()}
 
@@ -110,7 +123,12 @@ def merge_ranks(folder: Path, world_size: int, steps: range, *, saved: bool) -> 
         _write_state(folder, "loaded", steps[0] - 1, before, read("loaded"))
     for step in steps:
         ranks = read(step)
-        after = _merge_quantity(ranks, "weights")
+        known = len(ranks[0]["lr"])
+        ranks = [_with_later_tensors(rank, len(before["sketch"])) for rank in ranks]
+        after = {
+            field: torch.cat([found[:known], before[field][known:]])
+            for field, found in _merge_quantity(ranks, "weights").items()
+        }
         # Sketches are linear, so no rank ever keeps a copy of its weights to find the update.
         tensors = _named("update", after | {"sketch": after["sketch"] - before["sketch"]})
         for quantity in ("gradient", "clipping"):

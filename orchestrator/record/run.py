@@ -46,6 +46,8 @@ class Run:
     fault: Fault | None = None
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
+    logged: bool = True  # whether the losses are the script's own, and not `backward_losses`
+    backward_losses: list[float] = field(default_factory=list)  # the mean over ranks of what backward was given
     observed: list[dict[str, Any]] = field(default_factory=list)  # by rank
     earlier: list[dict[str, Any]] = field(default_factory=list)  # the `spec` and `observed` of runs that it resumed
     audit: dict[str, str | None] = field(default_factory=dict)  # the script's own checks, each with its problem
@@ -60,6 +62,19 @@ class Run:
     @functools.cached_property
     def spec(self) -> dict[str, Any]:
         return files.read_json(self.folder / files.SPEC)
+
+    @property
+    def is_script(self) -> bool:
+        return bool(self.spec["side"]["recipe"]["name"] == "script")
+
+    def was_asked(self, key: str) -> bool:
+        """A user's own script knows nothing of twinrun's defaults."""
+        return not self.is_script or key in self.spec["asked"]
+
+    def precision(self) -> str | None:
+        """That of the narrowest matrix product, if any was seen."""
+        seen = {dtype.replace("fp64", "fp32") for rank in self.observed for dtype in rank["compute_dtypes"]}
+        return next((precision for precision in ("bf16", "fp16", "fp32") if precision in seen), None)
 
 
 def seal(run: Run) -> None:
@@ -97,9 +112,10 @@ def open_run(folder: Path) -> Run:
             fault=fault,
             losses=[] if fault else _floats(files.read_json(folder / files.LOSSES)),
             grad_norms=_floats(manifest["grad_norms"]),
+            backward_losses=_floats(manifest["backward_losses"]),
             **{
                 key: manifest[key]
-                for key in ("key", "observed", "earlier", "audit", "probed_steps", "seconds", "cacheable")
+                for key in ("key", "logged", "observed", "earlier", "audit", "probed_steps", "seconds", "cacheable")
             },
         )
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""Writes safetensors files with torch alone, since a rank's environment may lack that library."""
+"""Writes and reads safetensors files with torch alone, since a rank's environment may lack that library."""
 
 import ctypes
 import json
@@ -13,14 +13,29 @@ from orchestrator.record.files import write_bytes
 _DTYPES = {torch.float64: "F64", torch.int64: "I64", torch.float32: "F32"}
 
 
+def raw_bytes(tensor: torch.Tensor) -> bytes:
+    tensor = tensor.cpu().contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
     header: dict[str, Any] = {"__metadata__": {"notes": json.dumps(notes)}}
     body = bytearray()
     for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):  # widest first keeps them aligned
-        tensor = tensors[name].cpu().contiguous()
-        start = len(body)
-        body += ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        tensor, start = tensors[name], len(body)
+        body += raw_bytes(tensor)
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, len(body)]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     write_bytes(path, struct.pack("<Q", len(text)) + text + body)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    content = bytearray(path.read_bytes())
+    start = 8 + struct.unpack_from("<Q", content)[0]
+    header, dtypes = json.loads(content[8:start]), {name: dtype for dtype, name in _DTYPES.items()}
+    notes, data = json.loads(header.pop("__metadata__")["notes"]), torch.frombuffer(content, dtype=torch.uint8)[start:]
+    return {
+        name: data[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
+        for name, entry in header.items()
+    }, notes

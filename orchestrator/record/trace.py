@@ -1,15 +1,15 @@
 """Reads what the probe recorded."""
 
-import json
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord
+from orchestrator.record.tensors import read_tensors
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,8 @@ class Step:
 
 def read_file(path: Path) -> Step:
     try:
-        with safe_open(path, framework="pt") as file:
-            return Step(
-                {name: file.get_tensor(name) for name in file.offset_keys()}, json.loads(file.metadata()["notes"])
-            )
-    except (OSError, SafetensorError, ValueError) as error:
+        return Step(*read_tensors(path))
+    except (OSError, ValueError, KeyError, RuntimeError, struct.error) as error:
         raise BadRecord(f"{path} is missing or damaged ({error})") from None
 
 

@@ -40,13 +40,13 @@ class RunProgress:
 
     def started(self, run: PlannedRun, how: str) -> None:
         if run.folder not in self._tasks:
-            self._tasks[run.folder] = self._bars.add_task(run.name, total=run.spec.side.train.steps)
+            self._tasks[run.folder] = self._bars.add_task(run.name, total=run.spec.steps)
         self._plain_line(run, f"started ({how})")
 
     def reached(self, run: PlannedRun, step: int) -> None:
         self._bars.update(self._tasks[run.folder], completed=step - 1)
         if time.monotonic() - self._last_line[run.folder] > _LINE_EVERY:
-            self._plain_line(run, f"step {step} of {run.spec.side.train.steps}")
+            self._plain_line(run, f"step {step}" + (f" of {run.spec.steps}" if run.spec.steps else ""))
 
     def ended(self, run: PlannedRun, how: str) -> None:
         if run.folder in self._tasks:

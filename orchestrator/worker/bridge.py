@@ -1,7 +1,5 @@
 """The CPU bridge: what lets accelerate and torch run real FSDP, tp and cp over gloo."""
 
-import importlib.util
-
 import torch
 
 from orchestrator.worker.patches import accelerate_on_cpu, fsdp_on_cpu, ring_attention_on_cpu
@@ -15,6 +13,5 @@ def install_bridge(device: str) -> bool:
         return False
     ring_attention_on_cpu.install()
     fsdp_on_cpu.install()
-    if importlib.util.find_spec("accelerate"):
-        accelerate_on_cpu.install()
+    accelerate_on_cpu.install()
     return True

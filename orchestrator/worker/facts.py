@@ -16,8 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from orchestrator.worker.model_view import ModelView, class_name, dtype_name
 from orchestrator.worker.patches import compiled_graphs, fsdp_state
 from orchestrator.worker.patches.float8_layers import describe_float8
+from orchestrator.worker.randomness import Draws
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "torchao")
+_LIBRARIES = ("torch", "transformers", "accelerate", "torchao", "peft")
+_MATMULS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 
 
 def _mesh_axes(parameter: torch.Tensor) -> list[tuple[str, int, Any]]:
@@ -83,7 +86,7 @@ def _peak_memory() -> int:
 _COUNTS = ("steps", "ring_attention_calls", "recomputed_modules", "clipped_steps", "optimizer_steps_in_backward")
 _SETS = (
     *("cp", "cp_comm", "compute_dtypes", "micro_batch", "grad_accum", "synced_micro_batches"),
-    *("optimizers", "clipped_by", "recomputed_classes"),
+    *("optimizers", "clipped_by", "recomputed_classes", "backward_passes"),
 )
 
 
@@ -91,7 +94,9 @@ class Facts:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter(dict.fromkeys(_COUNTS, 0))
         self.seen: dict[str, set[Any]] = {key: set() for key in _SETS}
-        self._model: dict[str, Any] = {"compiled_from_step": None}
+        self.draws = Draws()
+        self.skipped_before: list[int] = []  # the steps before which a gradient scaler skipped one
+        self._model: dict[str, Any] = {"compiled_from_step": None, "batch_norm": None}
         self._step_seconds: list[float] = []
         self._step_began = 0.0
 
@@ -112,8 +117,10 @@ class Facts:
         self.seen["cp"].add(size)
         self.seen["cp_comm"].add(method)
 
-    def output(self, module: torch.nn.Module, output: Any) -> None:
-        is_matmul = isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+    def output(self, module: torch.nn.Module, name: str, output: Any) -> None:
+        if isinstance(module, _BATCH_NORMS) and module.training:
+            self._model["batch_norm"] = self._model["batch_norm"] or name
+        is_matmul = isinstance(module, _MATMULS) or type(module).__name__ == "Conv1D"
         if is_matmul and isinstance(output, torch.Tensor):
             self.seen["compute_dtypes"].add(dtype_name(output.dtype))
 
@@ -132,7 +139,8 @@ class Facts:
         self._step_seconds.append(self._step_began - began)
 
     def summary(self) -> dict[str, Any]:
-        versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+        libraries = {name: sys.modules[name] for name in _LIBRARIES if hasattr(sys.modules.get(name), "__version__")}
+        versions = {name: str(library.__version__) for name, library in libraries.items()}
         return {
             **self._model,
             **self.counts,
@@ -140,6 +148,10 @@ class Facts:
             "compiled_graphs": compiled_graphs.graphs_compiled(),
             "inductor": compiled_graphs.inductor_ran(),
             "versions": {"python": platform.python_version(), **versions},
+            "paths": {"python": sys.executable, **{name: library.__path__[0] for name, library in libraries.items()}},
+            "random_draws": self.draws.digest,
+            "first_random_module": self.draws.module,
+            "skipped_before": self.skipped_before,
             "step_seconds": statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0]),
             "peak_memory_bytes": _peak_memory(),
         }

@@ -42,7 +42,7 @@ _PRELOAD = (
 def _preload(extra: list[str]) -> None:
     gc.disable()
     for name in (*_PRELOAD, *extra):
-        with contextlib.suppress(ImportError):  # a rank that needs it will say so itself
+        with contextlib.suppress(Exception):  # a rank that needs it will say so itself
             importlib.import_module(name)
     gc.freeze()  # the children's collector leaves these pages shared
     gc.enable()

@@ -1,43 +1,62 @@
-"""Follows a training script from outside: finds its model, and tells micro-batches and steps apart.
+"""Follows a training script from outside: finds its models, and tells micro-batches and steps apart.
 
-A step ends at the first training forward pass after an optimizer has stepped, or when the script ends.
+A step ends at the first training forward or backward pass after an optimizer has stepped, or when the script ends.
+A micro-batch begins with each call of the module that training called first.
 """
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
 from orchestrator.worker.facts import Facts
-from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.model_view import ModelView, held_by, outermost
 from orchestrator.worker.noise import Perturbation
-from orchestrator.worker.patches import fsdp_state, module_calls, ring_attention, top_k, training_calls
+from orchestrator.worker.patches import fsdp_state, grad_scaler, module_calls, ring_attention, top_k, training_calls
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import named_inputs, tensors_in
 from orchestrator.worker.probe.recorder import Recorder
+from orchestrator.worker.start_weights import load_weights, save_weights
+
+
+class Enough(BaseException):
+    """Stops a script that has taken the steps that were asked for. `except Exception` lets it through."""
+
+
+def _overflowed(optimizer: torch.optim.Optimizer) -> bool:
+    """A gradient scaler calls a fused optimizer all the same, and lets it skip the step."""
+    return bool(getattr(optimizer, "found_inf", False))
 
 
 class Tracker:
-    def __init__(self, spec: dict[str, Any], folder: Path, rank: int) -> None:
+    def __init__(self, spec: dict[str, Any], folder: Path, rank: int, baseline: Path) -> None:
+        """`baseline` is the folder of the run whose initial weights this one may be given."""
         self.facts = Facts()
-        self.losses: list[float] = []  # this rank's share, as backward saw it
-        self._folder, self._rank, self._probed = folder, rank, spec["probe"]
+        self.losses: list[float | None] = []  # this rank's share, as backward saw it
+        self._spec, self._folder, self._rank, self._baseline = spec, folder, rank, baseline
         self._steps_before = spec["first_step"] - 1
-        self._saves = spec["last_step"] < spec["side"]["train"]["steps"]
         done = self._steps_before * spec["side"]["train"]["grad_accum"]
         self._noise = Perturbation(**spec["noise"], micro_batches_done=done) if spec["noise"] else None
         self._optimizers: dict[torch.optim.Optimizer, None] = {}
         self._model: ModelView | None = None
+        self._entry: torch.nn.Module | None = None
+        self._known = 0  # how many of the view's tensors have had their initial weights taken
         self._recorder: Recorder | None = None
         self._sequence: SequenceShard | None = None
         self._running: list[str] = []  # the modules whose forward pass is under way, outermost first
         self._in_other_model = False
+        self._looked_up: WeakSet[torch.nn.Module] = WeakSet()
+        self._loss_scale: torch.Tensor | float = 1.0
         self._begin_step()
         module_calls.watch(self._on_call)
         ring_attention.watch(self._on_split, self.facts.ring)
         top_k.watch(self._on_choice)
+        grad_scaler.watch(self._on_scale, self._on_scaler_update)
         training_calls.watch(
             on_backward=self._on_backward,
             on_clip=self._on_clip,
@@ -46,7 +65,8 @@ class Tracker:
         )
 
     def _begin_step(self) -> None:
-        self._micro_batches, self._synced, self._clipped, self._stepped = 0, 0, False, False
+        self._micro_batches, self._synced, self._backward_passes = 0, 0, 0
+        self._clipped, self._stepped = False, False
         self._loss_shares: list[torch.Tensor] = []
 
     @property
@@ -59,12 +79,18 @@ class Tracker:
         if self._recorder:
             self._recorder.end_step(self._step)
         self.facts.step(self._step, micro_batches=self._micro_batches, synced=self._synced, clipped=self._clipped)
-        self.losses.append(sum(share.item() for share in self._loss_shares))
+        self.facts.seen["backward_passes"].add(self._backward_passes)
+        self.losses.append(sum(share.item() for share in self._loss_shares) if self._loss_shares else None)
         self._begin_step()
+
+    def _go_on(self) -> None:
+        self._end_step()
+        if self._spec["stop_at"] and self._step > self._spec["stop_at"]:
+            raise Enough
 
     def finish(self) -> None:
         self._end_step()
-        if self._recorder and self._saves:
+        if self._recorder and self._spec["last_step"] < self._spec["side"]["train"]["steps"]:
             self._recorder.optimizer_state("saved", self._optimizers)
 
     def _on_call(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -72,13 +98,14 @@ class Tracker:
             return call(module, *args, **kwargs)
         if self._running or module_calls.in_backward():
             return self._inner_call(call, module, args, kwargs)
-        if self._is_training_model(module):
-            self._begin_micro_batch(module, args, kwargs)
+        if model := self._model_in_training(module):
+            if module is self._entry:
+                self._begin_micro_batch(module, args, kwargs)
             output = self._inner_call(call, module, args, kwargs)
             for tensor in tensors_in(output).values():
                 self.facts.computed_on(tensor.device)
             if self._recorder:
-                self._recorder.output("output", "output", output)
+                self._recorder.output("output", model.name_of(module) or "output", output)
             return output
         self._in_other_model = True
         try:
@@ -86,17 +113,50 @@ class Tracker:
         finally:
             self._in_other_model = False
 
-    def _is_training_model(self, module: torch.nn.Module) -> bool:
+    def _model_in_training(self, module: torch.nn.Module) -> ModelView | None:
         if not torch.is_grad_enabled():
-            return False
-        if self._model is None and any(parameter.requires_grad for parameter in module.parameters()):
-            self._model = ModelView(module)
-            self._recorder = Recorder(self._model, self._folder, self._rank) if self._probed else None
+            return None
+        untrained = self._step == 1 and not self._backward_passes
+        if self._model and untrained and self._model.outdated_by(module):  # that was a trial before the real set-up
+            self._model = None
+            self._begin_step()
+        known = self._model is not None and module in self._model.modules
+        if not (known or self._trains(module)):
+            return None
+        self._go_on()
+        if self._model is None:
+            self._model = ModelView(outermost(module), self._spec["side"]["recipe"]["rename"])
+            self._entry, self._known = module, 0
+            self._recorder = Recorder(self._model, self._folder, self._rank) if self._spec["probe"] else None
+            self._take_initial_weights(self._model)
             self.facts.model(self._model)
-        return self._model is not None and module is self._model.root
+        elif not known:
+            self._model.add_model(outermost(module))
+            self._take_initial_weights(self._model)
+        if self._model.name_of(module) == self._model.name_of(self._entry):  # with or without its wrapper
+            self._entry = module
+        return self._model
+
+    def _trains(self, module: torch.nn.Module) -> bool:
+        """The first part of a model that a script calls may be a frozen one."""
+        trainable = {parameter.requires_grad for parameter in module.parameters()}
+        if self._model is None and trainable == {False} and module not in self._looked_up:
+            self._looked_up.add(module)
+            return any(parameter.requires_grad for parameter in outermost(module).parameters())
+        return True in trainable
+
+    def _take_initial_weights(self, model: ModelView) -> None:
+        if self._known == len(model.parameters):
+            return
+        names, self._known = list(model.parameters)[self._known :], len(model.parameters)
+        if self._spec["start_weights"] == "save":
+            save_weights(model, names, self._folder / files.START_WEIGHTS, self._rank)
+        elif self._spec["start_weights"] == "load":
+            load_weights(model, names, self._baseline / files.START_WEIGHTS)
+        if self._recorder:
+            self._recorder.initial_weights()
 
     def _begin_micro_batch(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        self._end_step()
         self._micro_batches += 1
         self._synced += fsdp_state.reduces_gradients(module)
         if self._rank == 0:
@@ -110,21 +170,29 @@ class Tracker:
             self._recorder.batch(inputs, self._sequence)
         self._sequence = None
 
-    def _inner_call(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        name = self._model.module_names.get(module, "") if self._model else ""
+    @contextlib.contextmanager
+    def _inside(self, name: str, *, recomputed: bool) -> Iterator[None]:
+        first = not self._running
+        watched = not recomputed and (first or self._step == 1)
         self._running.append(name)
         try:
-            output = call(module, *args, **kwargs)
+            with self.facts.draws.watching(name, outermost=first) if watched else contextlib.nullcontext():
+                yield
         finally:
             self._running.pop()
-            if recomputed := module_calls.in_backward():  # which may stop early, by an exception
-                self.facts.recomputed(module, outermost=not self._running)
+
+    def _inner_call(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        name = self._model.module_names.get(module, "") if self._model else ""
+        if recomputed := module_calls.in_backward():
+            self.facts.recomputed(module, outermost=not self._running)
+        with self._inside(name, recomputed=recomputed):
+            output = call(module, *args, **kwargs)
         if self._model is None or module not in self._model.module_names:
             return output
-        if self._noise and not module._modules:
+        if self._noise and (not module._modules or module._parameters):
             output = self._noise.output(name, output)
         if not recomputed:
-            self.facts.output(module, output)
+            self.facts.output(module, name, output)
             if self._recorder and name:
                 self._recorder.output("module", name, output)
         return output
@@ -141,9 +209,25 @@ class Tracker:
     def _on_split(self, shard: SequenceShard) -> None:
         self._sequence = shard
 
-    def _on_backward(self, loss: torch.Tensor) -> None:
-        if loss.numel() == 1 and not module_calls.in_backward():
-            self._loss_shares.append((loss.to_local() if isinstance(loss, DTensor) else loss).detach())
+    def _on_backward(self, roots: list[torch.Tensor]) -> None:
+        if module_calls.in_backward():
+            return
+        self._go_on()
+        self._backward_passes += 1
+        losses = (loss.to_local() if isinstance(loss, DTensor) else loss for loss in roots if loss.numel() == 1)
+        self._loss_shares += [loss.detach().double() / self._loss_scale for loss in losses]
+
+    def _on_scale(self, scale: torch.Tensor) -> None:
+        self._loss_scale = scale.reshape(())
+
+    def _on_scaler_update(self) -> None:
+        """A step whose gradients overflowed was not taken, and is left out of the record."""
+        self._loss_scale = 1.0
+        if self._backward_passes and not self._stepped:
+            self.facts.skipped_before.append(self._step)
+            self._begin_step()
+            if self._recorder:
+                self._recorder.begin_step()
 
     def _on_clip(self, kind: str) -> None:
         self.facts.seen["clipped_by"].add(kind)
@@ -152,18 +236,22 @@ class Tracker:
         self._clipped = True
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._model is None:
+        if self._model is None or _overflowed(optimizer):
             return
         self.facts.seen["optimizers"].add(type(optimizer).__name__.lower())
         self.facts.counts["optimizer_steps_in_backward"] += module_calls.in_backward()
         first_use = optimizer not in self._optimizers
         self._optimizers[optimizer] = None
+        self._model.add_loose(held_by(optimizer))
+        self._take_initial_weights(self._model)
         if self._recorder:
             if first_use and self._steps_before:
                 self._recorder.optimizer_state("loaded", [optimizer])
             self._recorder.before_optimizer(optimizer)
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if _overflowed(optimizer):
+            return
         self._stepped = self._model is not None
         if self._recorder:
             self._recorder.after_optimizer(optimizer)

@@ -1,6 +1,9 @@
 """Starts a run warm or cold, and keeps the fork servers."""
 
+import functools
+import pkgutil
 import sys
+from pathlib import Path
 from typing import Protocol
 
 from orchestrator.launchers import Job
@@ -8,6 +11,7 @@ from orchestrator.launchers.local.cold import ColdRun
 from orchestrator.launchers.local.resources import Grant
 from orchestrator.launchers.local.warm import ForkServer
 from orchestrator.plan.command import inherited_environment, run_variables
+from orchestrator.plan.interpreter import Interpreter
 from orchestrator.plan.spec import RunSpec
 
 ServerKey = tuple[str, tuple[tuple[str, str], ...]]
@@ -28,15 +32,27 @@ def server_key(spec: RunSpec) -> ServerKey:
     return spec.interpreter.executable, tuple(sorted(run_variables(spec).items()))
 
 
+@functools.lru_cache(maxsize=16)
+def _shadows_a_library(script: Path, interpreter: Interpreter) -> bool:
+    def modules(folder: Path) -> set[str]:
+        return {found.name for found in pkgutil.iter_modules([str(folder)])}
+
+    home = script.resolve().parent
+    elsewhere = (modules(Path(entry)) for entry in interpreter.path if Path(entry).resolve() != home)
+    return not modules(home).isdisjoint(set(sys.stdlib_module_names).union(*elsewhere))
+
+
 class Starter:
     def __init__(self, start: str | None, jobs: list[Job], mark: dict[str, str]) -> None:
         self._start = start
         self._environment = inherited_environment() | mark
         self._servers: dict[ServerKey, ForkServer] = {}
-        self._modules = sorted({job.run.spec.architecture.module for job in jobs})
+        self._modules = sorted({found.module for job in jobs if (found := job.run.spec.architecture)})
 
     def how(self, spec: RunSpec) -> str:
         """A process that has touched CUDA cannot fork, and importing a library may touch it."""
+        if spec.list_imports or (spec.script and _shadows_a_library(Path(spec.settings["script"]), spec.interpreter)):
+            return "cold"  # a fork server's imports are not the script's
         return self._start or ("warm" if spec.device == "cpu" and sys.platform == "linux" else "cold")
 
     def start(self, job: Job, grant: Grant) -> Processes:

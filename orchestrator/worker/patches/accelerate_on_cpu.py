@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.worker.patches import around, find
+from orchestrator.worker.patches.imports import when_imported
 
 
 def _promote_to_fsdp(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
@@ -35,7 +36,18 @@ def _accept_cpu_ranks(original: Callable[..., None], config: Any, accelerator: A
     original(config, _AsMultiDevice(accelerator) if on_cpu and config.total_size > 1 else accelerator)
 
 
-def install() -> None:
-    os.environ["ACCELERATE_USE_CPU"] = "true"
+def _use_cpu(original: Callable[..., None], arguments: Any) -> None:
+    arguments.use_cpu = True
+    original(arguments)
+
+
+def _patch_accelerate() -> None:
     around("accelerate.state", "AcceleratorState.__init__", _promote_to_fsdp)
     around("accelerate.parallelism_config", "ParallelismConfig._validate_accelerator", _accept_cpu_ranks)
+
+
+def install() -> None:
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    when_imported("accelerate", _patch_accelerate)
+    arguments = "transformers.training_args"
+    when_imported(arguments, lambda: around(arguments, "TrainingArguments.__post_init__", _use_cpu))

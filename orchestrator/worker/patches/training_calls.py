@@ -21,22 +21,35 @@ _CLIP_FUNCTIONS = (
 
 def watch(
     *,
-    on_backward: Callable[[torch.Tensor], None],
+    on_backward: Callable[[list[torch.Tensor]], None],
     on_clip: Callable[[str], None],
     before_step: Callable[[torch.optim.Optimizer], None],
     after_step: Callable[[torch.optim.Optimizer], None],
 ) -> None:
-    def backward(original: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        on_backward(loss)
-        original(loss, *args, **kwargs)
+    def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        on_backward([tensors] if isinstance(tensors, torch.Tensor) else list(tensors))
+        original(tensors, *args, **kwargs)
 
     def clip(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         on_clip("value" if "value" in original.__name__ else "norm")
         return original(*args, **kwargs)
 
-    around("torch", "Tensor.backward", backward)
+    def before(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A step that is given a closure has no gradients until it has called that."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return None if creating_state() else before_step(optimizer)
+
+        def observed() -> Any:
+            loss = closure()
+            before_step(optimizer)
+            return loss
+
+        return args[:1], kwargs | {"closure": observed}
+
+    around("torch.autograd", "backward", backward)
     for module, name in _CLIP_FUNCTIONS:
         around(module, name, clip)
     creating_state = state_creation.watch()
-    register_optimizer_step_pre_hook(lambda optimizer, *_: None if creating_state() else before_step(optimizer))
+    register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(lambda optimizer, *_: None if creating_state() else after_step(optimizer))

@@ -1,5 +1,6 @@
 """A micro-batch's fingerprint and its tokens' keys. Neither depends on how the global batch was split."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,11 @@ from orchestrator.worker.probe.sketch import key_signs, mix, sketch_rows
 
 
 def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
-    """The tensors inside tuples, lists and mappings, by their paths."""
+    """The tensors inside tuples, lists, mappings and dataclasses, by their paths."""
     if isinstance(value, torch.Tensor):
         return {name: value}
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
     return {
         path: tensor for key, item in items for path, tensor in tensors_in(item, f"{name}.{key}".lstrip(".")).items()
@@ -26,7 +29,7 @@ def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, tor
     found = {
         name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
         for name, tensor in (tensors_in(args, "argument") | tensors_in(kwargs)).items()
-        if tensor.ndim and tensor.numel()
+        if tensor.ndim and tensor.numel() and tensor.layout == torch.strided and not tensor.is_nested
     }
     if not found:
         return {}
@@ -46,6 +49,7 @@ class Batch:
         main = next(iter(inputs.values()))
         self.rows = len(main)
         self.length = main.shape[1] if sequence or (main.ndim == 2 and not main.is_floating_point()) else 1
+        self.tokens, self._whole_rows = self.rows * self.length, sequence is None
         positions = sequence.positions.to(main.device) if sequence else torch.arange(self.length, device=main.device)
         mask = inputs.get("attention_mask")
         # What a model computes for padding reaches no loss, and may well differ between layouts.
@@ -67,22 +71,23 @@ class Batch:
         self._keys = token_hashes(main).flatten()
         self._signs = functools.cache(self._find_signs)
 
-    def _find_signs(self, buckets: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        return key_signs(self._keys, buckets).to(device), (~self._real).flatten().nonzero()[:, 0].to(device)
+    def _find_signs(self, buckets: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, real = (self._keys, self._real) if count == self.tokens else (self.hashes[:, 0], self._real.any(1))
+        return key_signs(keys, buckets).to(device), (~real).flatten().nonzero()[:, 0].to(device)
 
     def sketch(self, tokens: torch.Tensor, buckets: int) -> torch.Tensor:
-        return sketch_rows(tokens, *self._signs(buckets, tokens.device))
+        return sketch_rows(tokens, *self._signs(buckets, len(tokens), tokens.device))
 
     def by_token(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor with one row for each token, if it has such rows."""
-        if isinstance(tensor, DTensor) or not tensor.numel():
+        """The tensor with one row for each token, or for each sample, if it has such rows."""
+        if isinstance(tensor, DTensor) or tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
             return None
         tensor = tensor.detach()
         if tensor.ndim > 2 and tensor.shape[:2] == (1, self.length):  # shared by the rows, as rotary tables are
             tensor = tensor.expand(self.rows, *tensor.shape[1:])
-        if tensor.shape[:2] == (self.rows, self.length) or tensor.shape[:1] == (self.rows * self.length,):
-            return tensor.reshape(self.rows * self.length, -1)
-        return None
+        if tensor.shape[:2] == (self.rows, self.length) or tensor.shape[:1] == (self.tokens,):
+            return tensor.reshape(self.tokens, -1)
+        return tensor if self._whole_rows and tensor.ndim == 2 and len(tensor) == self.rows else None
 
     def hash_choices(self, indices: torch.Tensor) -> torch.Tensor:
         """Each term is small, so the sum can be divided by the number of replicas."""

@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.record import files
 from orchestrator.record.tensors import write_tensors
-from orchestrator.worker.model_view import ModelView, dtype_name
+from orchestrator.worker.model_view import ModelView, dtype_name, held_by
 from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.activations import Activations
@@ -31,20 +31,24 @@ def _aside() -> Iterator[None]:
 class Recorder:
     def __init__(self, model: ModelView, folder: Path, rank: int) -> None:
         self._model, self._folder, self._rank = model, folder, rank
-        self._begin_step()
-        self._take_weights(model.parameters)
+        self._initial: dict[str, Part] = {}
+        self.begin_step()
+
+    def initial_weights(self) -> None:
+        """Call whenever the view has gained tensors, before an optimizer has changed them."""
+        parameters = self._model.parameters
+        self._initial |= self._weights(name for name in parameters if name not in self._initial)
         described = {
             name: {
                 "shape": list(found.shape),
                 "dtype": dtype_name(found.dtype),
                 "trainable": found.holder.requires_grad,
             }
-            for name, found in model.parameters.items()
+            for name, found in parameters.items()
         }
-        self._write(0, self._table("weights"), {"parameters": described, "aliases": model.aliases})
-        self._begin_step()
+        self._write(0, self._table("weights", self._initial), {"parameters": described, "aliases": self._model.aliases})
 
-    def _begin_step(self) -> None:
+    def begin_step(self) -> None:
         self._parts: dict[str, dict[str, Part]] = {"gradient": {}, "clipping": {}, "weights": {}}
         self._activations = {quantity: Activations(buckets) for quantity, buckets in _BUCKETS.items()}
         self._rates: dict[str, float] = {}
@@ -52,10 +56,11 @@ class Recorder:
         self._batch: Batch | None = None
         self._batch_notes: dict[str, Any] = {"inputs": [], "sequence_ranks": []}
         self._micro_batches = 0
+        self._routers: list[str] = []
 
     def batch(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self._micro_batches += 1
-        self._routers: list[str] = []
+        self._routers = []
         with _aside():
             self._batch = Batch(inputs, sequence) if inputs else None
         if self._batch and self._batch_notes["inputs"] in ([], list(inputs)):
@@ -73,7 +78,11 @@ class Recorder:
 
     def routing(self, module: str, scores: torch.Tensor, indices: torch.Tensor) -> None:
         with _aside():
-            if self._batch and (tokens := self._batch.by_token(scores)) is not None:
+            if (
+                self._batch
+                and (tokens := self._batch.by_token(scores)) is not None
+                and len(tokens) == self._batch.tokens
+            ):
                 name = f"{module} (top {indices.shape[-1]}, call {self._routers.count(module) + 1})"
                 self._routers.append(module)
                 finite = tokens.nan_to_num(neginf=0.0)  # routers mask experts out with -inf
@@ -84,11 +93,9 @@ class Recorder:
             found = ((name, self._model.parameters[name].gradient()) for name in names)
             return {name: summarise(gradient, hashed=hashed) for name, gradient in found if gradient is not None}
 
-    def _take_weights(self, names: Iterable[str]) -> None:
+    def _weights(self, names: Iterable[str]) -> dict[str, Part]:
         with _aside():
-            self._parts["weights"] |= {
-                name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names
-            }
+            return {name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names}
 
     def before_clipping(self) -> None:
         self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
@@ -101,7 +108,8 @@ class Recorder:
         }
         self._rates |= held
         # An optimizer that holds none of the model's parameters is a fault to be seen, with the gradients intact.
-        names = list(held or self._model.parameters)
+        trains = any(self._model.parameters[name].gradient() is not None for name in held)
+        names = list(held if trains else self._model.parameters)
         unclipped = self._gradients([name for name in names if name not in self._parts["gradient"]], hashed=True)
         applied = unclipped | self._gradients([name for name in names if name not in unclipped], hashed=False)
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # a fused step that unscales by itself
@@ -112,10 +120,16 @@ class Recorder:
         self._parts["clipping"] |= applied
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self._take_weights(name for group in optimizer.param_groups for name in self._model.names_of(group["params"]))
+        self._parts["weights"] |= self._weights(self._model.names_of(held_by(optimizer)))
 
     def end_step(self, step: int) -> None:
-        self._take_weights([name for name in self._model.parameters if name not in self._parts["weights"]])
+        self._parts["weights"] |= self._weights(self._model.parameters.keys() - self._parts["weights"].keys())
+        if (
+            self._model.others
+        ):  # a model that is not trained in this step may hold any gradients, as a GAN's critic does
+            self._parts["gradient"] = {
+                name: part for name, part in self._parts["gradient"].items() if name in self._rates
+            }
         rates = [self._rates.get(name, math.nan) for name in self._model.parameters]
         tensors = self._table("gradient") | self._table("clipping") | self._table("weights")
         tensors["lr"] = torch.tensor(rates, dtype=torch.float64)
@@ -125,7 +139,7 @@ class Recorder:
             table, notes[quantity] = activations.table(self._micro_batches)
             tensors |= {f"{quantity}.{field}": value for field, value in table.items()}
         self._write(step, tensors, notes)
-        self._begin_step()
+        self.begin_step()
 
     def optimizer_state(self, moment: str, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         """For comparing what was saved with what was loaded."""

@@ -79,14 +79,20 @@ def _identify(region: object) -> int:
     return zlib.crc32(repr(region).encode()) + 1
 
 
+def mesh_axes(tensor: torch.Tensor) -> tuple[tuple[Any, int, int], ...]:
+    """For each axis of the tensor's mesh: its placement, the number of ranks, and this rank's index."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    mesh = tensor.device_mesh
+    return tuple(zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True))
+
+
 def summarise(tensor: torch.Tensor | Stretch, *, hashed: bool) -> Part:
     if isinstance(tensor, Stretch):
         return _summarise_stretch(tensor, hashed=hashed)
     shape = tuple(tensor.shape) or (1,)
-    local, axes = tensor.detach(), ()
+    local, axes = tensor.detach(), mesh_axes(tensor)
     if isinstance(local, DTensor):
-        mesh = local.device_mesh
-        axes = tuple(zip(local.placements, mesh.shape, mesh.get_coordinate() or (), strict=True))  # type: ignore[assignment]
         local = local.to_local()
     local = torch.atleast_1d(local.to_dense() if local.is_sparse else high_precision(local))
     region = _region(shape, axes)
