@@ -1,12 +1,14 @@
 """Reading users' text files as they are really saved: byte-order marks, UTF-16, any line ending."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from orchestrator.errors import UsageError
 
 MAX_LINE = 64 * 2**20
+MAX_BYTES = 512 * 2**20
 
 
 def _encoding(head: bytes) -> str:
@@ -17,23 +19,30 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The file's lines without their endings, read lazily."""
+def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Iterator[str]:
     try:
         with path.open("rb") as raw:
             encoding = _encoding(raw.read(4))
         with path.open(encoding=encoding) as file:
-            while line := file.readline(MAX_LINE):
-                if "\0" in line:
+            while piece := read(file):
+                if "\0" in piece:
                     raise UsageError(f"{path} is not a text file. Save it as UTF-8 text.")
-                if len(line) == MAX_LINE:
-                    raise UsageError(f"{path} has a line of more than {MAX_LINE:,} characters. Split it.")
-                yield line.rstrip("\n")
+                yield piece
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """The file's lines without their endings, read lazily."""
+    for line in _pieces(path, lambda file: file.readline(MAX_LINE)):
+        if len(line) == MAX_LINE:
+            raise UsageError(f"{path} has a line of more than {MAX_LINE:,} characters. Split it.")
+        yield line.rstrip("\n")
+
+
 def read_text(path: Path) -> str:
-    return "\n".join(read_lines(path)) + "\n"
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a file that is read whole.")
+    return "".join(_pieces(path, lambda file: file.read(2**20))).removesuffix("\n") + "\n"

@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 import math
 
+import torch
+
 from orchestrator.checks.series import check_series
 from orchestrator.checks.verdict import Check, Judgement
 from orchestrator.config.schema import Checks
@@ -20,11 +22,18 @@ def _ends_early(log: Log, other: Log) -> bool:
     return max(other.losses) - steps[-1] >= interval
 
 
+def _rounding(log: Log, losses: list[float]) -> torch.Tensor:
+    """How far each logged loss may be from the true one."""
+    sizes = torch.tensor(losses, dtype=torch.float64).abs()
+    if log.decimals is None or log.digits is None:
+        return torch.zeros_like(sizes)
+    by_digits = 10.0 ** (sizes.log10().floor() + 1 - log.digits)
+    return by_digits.nan_to_num(0.0, posinf=0.0).clamp(min=10.0**-log.decimals) / 2
+
+
 def _loss_check(ours: Log, theirs: Log, steps: list[int], settings: Checks) -> Check:
     series = [ours.losses[step] for step in steps], [theirs.losses[step] for step in steps]
-    rounding = [
-        ours.rounding(a) + theirs.rounding(b) if math.isfinite(a + b) else 0.0 for a, b in zip(*series, strict=True)
-    ]
+    rounding = _rounding(ours, series[0]) + _rounding(theirs, series[1])
     rtol = _RTOL if settings.loss.rtol is None else settings.loss.rtol
     return check_series("loss", *series, rtol=rtol, atol=settings.loss.atol or 0.0, steps=steps, rounding=rounding)
 

@@ -30,7 +30,7 @@ def check_series(
     rtol: float,
     atol: float,
     steps: Sequence[int] = range(1, 2**62),
-    rounding: Sequence[float] = (),
+    rounding: torch.Tensor | None = None,
 ) -> Check:
     """`assert_close` alone would pass two empty lists, and two infinities.
 
@@ -43,8 +43,8 @@ def check_series(
     sound = int(min(shared, min(broken) - 1))
     ours, theirs = (torch.tensor(values[:sound], dtype=torch.float64) for values in (baseline, candidate))
     largest = float((theirs - ours).abs().max()) if sound else math.nan
-    if rounding:
-        slack = torch.tensor(rounding[:sound], dtype=torch.float64) * (1 + 1e-9)
+    if rounding is not None:
+        slack = rounding[:sound] * (1 + 1e-9)
         theirs = ours + ((theirs - ours).abs() - slack).clamp(min=0)
     whole = sound == len(baseline) == len(candidate)
     usual = whole and _are_close(ours, theirs, USUAL_TOLERANCE, USUAL_TOLERANCE)
@@ -64,7 +64,8 @@ def check_series(
         return failure(sound, f"the {'baseline' if broken[0] < broken[1] else 'candidate'}'s {name} is NaN or infinite")
     if not whole:
         return failure(sound, f"the candidate logged {len(candidate)} steps and the baseline {len(baseline)}")
-    logged = f", and {max(rounding):.1g} for the digits logged" if rounding and max(rounding) > 1e-9 else ""
+    coarsest = 0.0 if rounding is None else float(rounding.max())
+    logged = f", and {coarsest:.1g} for the digits logged" if coarsest > 1e-9 else ""
     return Check(
         name,
         "pass",

@@ -1,5 +1,6 @@
 """Finds a log's format from its content."""
 
+import gc
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -7,9 +8,7 @@ from orchestrator.logs.events import read_events
 from orchestrator.logs.json_logs import read_json
 from orchestrator.logs.series import Log
 from orchestrator.logs.tables import read_table
-from orchestrator.textfile import read_text
-
-MAX_BYTES = 512 * 2**20
+from orchestrator.textfile import MAX_BYTES, read_text
 
 
 def read_log(path: Path, column: str | None = None) -> Log:
@@ -27,4 +26,8 @@ def read_log(path: Path, column: str | None = None) -> Log:
     if "tfevents" in found[0].name:
         return read_events(path, column)
     text = read_text(path)
-    return (read_json if text.lstrip()[:1] in ("[", "{") else read_table)(path, text, column)
+    gc.disable()  # which would look at each of a million rows again and again
+    try:
+        return (read_json if text.lstrip()[:1] in ("[", "{") else read_table)(path, text, column)
+    finally:
+        gc.enable()

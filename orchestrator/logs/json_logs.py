@@ -1,5 +1,6 @@
 """A JSON list, JSON Lines, `trainer_state.json`, and Megatron's golden values."""
 
+import contextlib
 import itertools
 import json
 from pathlib import Path
@@ -47,6 +48,10 @@ def _megatron(path: Path, metrics: dict[str, Any], asked: str | None) -> Log:
 
 
 def _lines(path: Path, text: str) -> list[Any]:
+    filled = list(filter(None, text.split("\n")))
+    with contextlib.suppress(json.JSONDecodeError):  # all at once is several times faster
+        if len(records := _DECODER.decode(f"[{','.join(filled)}]")) == len(filled):
+            return records
     records = []
     for number, line in enumerate(text.split("\n"), start=1):
         try:

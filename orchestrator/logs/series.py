@@ -1,6 +1,5 @@
 """A loss log, whatever its format was."""
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ Row = tuple[int, str]  # a step, and its loss as it was written
 
 _STEP_NAMES = ("train/global_step", "global_step", "current_steps", "step", "steps", "_step", "iteration", "iter")
 _LOSS_NAMES = re.compile(r"(.* - )?((train(ing)?[/_ ])?(lm[ _])?loss(/train)?|loss_metrics/global_avg_loss)")
+_ONES = str.maketrans("23456789", "1" * 8)
 _NOT_TRAINING = re.compile(r"eval|val|test|scale|__min$|__max$")
 
 
@@ -23,12 +23,6 @@ class Log:
     losses: dict[int, float]
     decimals: int | None  # the log's rounding: to so many decimal places,
     digits: int | None  # or to so many significant ones
-
-    def rounding(self, loss: float) -> float:
-        """How far a logged loss may be from the true one."""
-        by_places = 0.0 if self.decimals is None else 10.0**-self.decimals
-        by_digits = 10.0 ** (math.floor(math.log10(abs(loss))) + 1 - self.digits) if self.digits and loss else 0.0
-        return max(by_places, by_digits) / 2
 
 
 def _plain(name: str) -> str:
@@ -58,10 +52,12 @@ def choose_column(path: Path, names: Sequence[str], asked: str | None) -> str:
     raise UsageError(f"{path} {problem}. Choose with --column, from: {choices}.")
 
 
-def _precision(texts: Iterable[str]) -> tuple[int | None, int | None]:
+def _precision(texts: list[str]) -> tuple[int | None, int | None]:
     """Writers drop trailing zeros, so the longest numbers tell how a log was rounded."""
     decimals = digits = 0
-    for text in texts:
+    # Without an exponent only the places of the zeros matter, which leaves few forms to look at.
+    forms = set("\n".join(texts).translate(_ONES).split("\n"))
+    for text in set(texts) if any("e" in form.lower() for form in forms) else forms:
         mantissa, _, exponent = text.lower().partition("e")
         whole, _, fraction = mantissa.strip().lstrip("+-").partition(".")
         if (whole + fraction).isdigit():
@@ -83,10 +79,12 @@ def build_log(path: Path, kind: str, column: str, rows: list[Row]) -> Log:
         losses[step] = loss
     if not losses:
         raise UsageError(f"{path} holds no losses.")
-    return Log(path, kind, column, losses, *_precision(text for _, text in rows))
+    return Log(path, kind, column, losses, *_precision([text for _, text in rows]))
 
 
 def to_step(path: Path, text: object) -> int:
+    if type(text) is int:
+        return text
     try:
         if (step := float(str(text))).is_integer():
             return int(step)

@@ -43,23 +43,27 @@ def _find_header(lines: list[str], asked: str | None) -> tuple[int, str | None, 
     return None
 
 
+def _spelt_step(path: Path, step: str) -> int:
+    if re.fullmatch(r"\d+[.,]000", step) and (step.endswith(".000") or not _GROUPED.fullmatch(step)):
+        raise UsageError(f"{path}: the step {step!r} could be read in two ways. Save steps as plain numbers.")
+    grouped = _GROUPED.fullmatch(step) and not step.endswith(".000")
+    return to_step(path, re.sub(r"\D", "", step) if grouped else step.replace(",", "."))
+
+
 def _rows(path: Path, lines: list[str], delimiter: str | None, names: list[str], column: str) -> Iterator[Row]:
     step_name, loss_at = step_column(names), names.index(column)
     step_at, count = names.index(step_name) if step_name else None, 0
+    last_needed = max(loss_at, step_at or 0)
     kept = (line for line in lines if not line.startswith("#"))
     for cells in _split(kept, delimiter if len(names) > 1 else None):
-        if any(cell.strip() for cell in cells[len(names) :]):
+        if len(cells) > len(names) and any(cell.strip() for cell in cells[len(names) :]):
             raise UsageError(f"{path}: the row {cells} has more cells than the header {names}.")
         # An empty cell is a step at which something else was logged. A header may come again, in joined files.
-        if len(cells) > max(loss_at, step_at or 0) and (loss := cells[loss_at].strip()) not in ("", column):
+        if len(cells) > last_needed and (loss := cells[loss_at].strip()) not in ("", column):
             count += 1
             step = str(count) if step_at is None else cells[step_at].strip()
-            if not step.isdigit() and _GROUPED.fullmatch(step) and not step.endswith(".000"):
-                step = re.sub(r"\D", "", step)
-            elif re.fullmatch(r"\d+[.,]000", step):
-                raise UsageError(f"{path}: the step {step!r} could be read in two ways. Save steps as plain numbers.")
-            yield int(step) if step.isdigit() else to_step(path, step.replace(",", ".")), loss.replace(",", ".")
-        elif 0 < len(cells) <= max(loss_at, step_at or 0) and delimiter is None:
+            yield int(step) if step.isdecimal() else _spelt_step(path, step), loss.replace(",", ".")
+        elif 0 < len(cells) <= last_needed and delimiter is None:
             raise UsageError(f"{path}: the row {' '.join(cells)!r} has no loss.")
 
 
