@@ -25,6 +25,7 @@ _COMMANDS = {
     "list": "the experiments, a line each",
     "plan": "show what would run and write its config files; start nothing",
     "compare": "A B: judge two run folders, or two loss logs",
+    "estimate": "memory for each device, or the layouts that fit",
     "status": "DIR: look at an earlier launch",
     "collect": "DIR: finish an earlier launch, and judge it",
     "cancel": "DIR: stop an earlier launch's jobs",
@@ -142,6 +143,11 @@ def _run(arguments: Sequence[str] | None) -> int:
     request = build_request(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:
         print(to_yaml(request.document), end="")
+        return 0
+    if command == "estimate":
+        from orchestrator.launch.estimate import estimate
+
+        estimate(dataclasses.replace(request, name="estimate"), console)
         return 0
     if command == "plan":
         plan_only(request, console)

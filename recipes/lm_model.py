@@ -14,6 +14,15 @@ from transformers.initialization import no_init_weights
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class _CutByCopying(torch.Tensor):
+    """A shard that is a view would keep the whole tensor alive."""
+
+    __torch_function__: Any = torch.nn.Parameter.__torch_function__  # results are plain tensors
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return super().__getitem__(index).clone()
+
+
 def _config(settings: dict[str, Any]) -> Any:
     fields = dict(settings["model"]["config"])
     return AutoConfig.for_model(fields.pop("model_type"), **fields | {"use_cache": False})
@@ -32,7 +41,7 @@ def load_model(settings: dict[str, Any], distributed: DistributedConfig | None =
         model = AutoModelForCausalLM.from_config(config, **_options(settings))
         if distributed is None:
             return model
-        weights = model.state_dict()
+        weights = {name: tensor.as_subclass(_CutByCopying) for name, tensor in model.state_dict().items()}
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         folder,
         config=config,

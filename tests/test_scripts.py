@@ -106,6 +106,16 @@ CASES = {
     "scaler skips on one side": (quirks("", "scaler overflows=1"), "error", "Start it from a lower scale"),
     "clips by hand": (quirks("clips_by_hand", None, "baseline.recipe.args=[clips]"), "pass", "after clipping"),
     "no scalar loss": (quirks("no_scalar"), "pass", "backward was given no single number"),
+    "unseen batches": (quirks("opaque"), "pass", "given no input of the same name"),
+    "unseen batches, not split": (quirks("opaque", "whole_batch"), "error", "all the candidate's ranks got the same"),
+    "random masks": (quirks("masks"), "error", "draws other random numbers for them"),
+    "samples": (quirks("samples"), "error", "first in the script's own code"),
+    "teacher, exported": (quirks("teacher=detached exports", "teacher=no_grad"), "pass", "5 tensors"),
+    "clamped afterwards": (quirks("", "clamps"), "fail", "step 1, in the update: the update of head.weight"),
+    "faint decay": (quirks("", "decay=1e-7"), "fail", "weight_decay=1e-07 against the baseline's weight_decay=0"),
+    "buffer": (quirks("counts_calls=1", "counts_calls=2", layout=None), "fail", "the buffer calls ends up"),
+    "buffer of a rank": (quirks("counts_calls=1"), "pass", "calls changes in training"),
+    "quits": (quirks("", "quits"), "error", "unknown option"),
     "logs one rank's loss": (quirks("log={loss_file}"), "fail", "one rank's own loss"),
 }  # fmt: skip
 

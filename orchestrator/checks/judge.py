@@ -12,6 +12,7 @@ from orchestrator.checks.noise import Sample
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature
 from orchestrator.checks.restarts import check_restarts
+from orchestrator.checks.script_state import check_script_state
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.series import check_series
 from orchestrator.checks.tensors import Evidence
@@ -162,7 +163,7 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
         findings += patterns.context_findings(first.quantity, case.baseline.spec, case.candidate.spec)
     if [check.name for _, check in failures] == ["loss"] and case.has_script and case.candidate.logged:
         findings.append("the gradients agree, so look at what the script logs: it may be one rank's own loss")
-    findings += scripts.hints(first, case.baseline, case.candidate)
+    findings += scripts.hints(first, case.baseline, case.candidate, checks)
     where = _WORDS.get(first.quantity, f"the {first.quantity}")
     reason = f"The runs first differ at step {first.step}, in {where}: {findings[0]}."
     return Judgement("fail", reason, first_divergence=first, diagnosis=tuple(findings))
@@ -210,6 +211,8 @@ def _compare(case: Case, evidence: Evidence | None, tie: int | None) -> list[Che
     checks += filter(
         None, [check_clip_limit(case.baseline, case.candidate), *check_restarts(case.baseline, case.candidate)]
     )
+    others, unit = [sample.run for sample in case.samples], noise.UNITS[case.baseline_precision]
+    checks += check_script_state(case.baseline, case.candidate, others, margin=case.margin, unit=unit)
     if case.has_script and case.level != "approximate" and scripts.batches_differ_in_form_only(checks):
         why = "the inputs differ, as with other padding, and yet give the same loss and gradients"
         return [
@@ -239,7 +242,7 @@ def judge(case: Case) -> Judgement:
     if judgement is None:
         sensitivity = find_sensitivity(evidence) if evidence else None
         statement = sensitivity.statement if sensitivity else "losses alone are weak evidence"
-        problem = _unearned(case, checks, sensitivity)
+        problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(*runs, checks)
         judgement = Judgement(
             "error" if problem else "pass", problem or f"The runs agree: {statement}.", sensitivity=sensitivity
         )

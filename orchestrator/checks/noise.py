@@ -41,7 +41,7 @@ def unrepeatable(baseline: Run, samples: list[Sample], unit: float) -> str | Non
             return f"takes {sample.run.steps} steps instead of {baseline.steps}"
         if sample.kind == "repeat" and gradient.error.any():
             if sample.run.observed[0]["random_draws"] != baseline.observed[0]["random_draws"]:
-                return f"draws other random numbers in {baseline.observed[0]['first_random_module']}"
+                return f"draws other random numbers in {baseline.first_random_draw}"
             # A kernel that is not deterministic moves a gradient by a few roundings, and only that.
             judged = gradient.compared & (gradient.norm > 0)
             typical = gradient.relative.where(judged, torch.nan).nanmedian(1).values.nan_to_num(0.0)

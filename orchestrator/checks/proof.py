@@ -107,11 +107,15 @@ def _show(value: Any) -> str:
 
 def _problem(spec: Facts, observed: list[Facts]) -> str | None:
     for rank, seen in enumerate(observed):
+        if not seen["steps"] and seen["steps_of_no_model"]:
+            return f"rank {rank}'s optimizer stepped, but no nn.Module was seen to be called with gradients on"
         if not seen["steps"]:
             return f"rank {rank} took no optimizer step (of a torch.optim.Optimizer, in its own process)"
         for setting, asked, found in _claims(spec, seen):
             if asked != found:
                 hint = " (cpu_bridge is off)" if spec["device"] == "cpu" and not seen["cpu_bridge"] else ""
+                if setting == "train.grad_accum" and spec["asked"] and "{grad_accum}" not in " ".join(spec["args"]):
+                    hint = " (recipe.args has no {grad_accum})"
                 return f"{setting} was to be {_show(asked)}, but on rank {rank} it was {_show(found)}{hint}"
     return None
 

@@ -35,6 +35,10 @@ def incomparable(baseline: Run, candidate: Run, level: str) -> str | None:
     return None
 
 
+def _same_size(checks: list[Check]) -> bool:
+    return any(check.name == "batch" and check.details.get("same_size") for check in checks)
+
+
 def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]) -> str | None:
     """Why this difference would be there even if the feature were right."""
     skipped = [
@@ -45,30 +49,49 @@ def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]
             f"The gradient scaler skipped {len(skipped[0])} of the baseline's batches and {len(skipped[1])} of the "
             f"candidate's by step {first.step}, so the runs cannot be compared. Start it from a lower scale."
         )
-    draws = [{rank["random_draws"] for rank in run.observed} - {None} for run in (baseline, candidate)]
-    forward_seen = any(check.name == "outputs" and check.verdict != "not_checked" for check in checks)
-    in_forward = first.quantity == "forward" or (first.quantity in ("loss", "gradient") and not forward_seen)
-    if in_forward and all(draws) and draws[0] != draws[1] and (baseline.is_script or candidate.is_script):
+    if not (baseline.is_script or candidate.is_script):
+        return None
+
+    def draw_apart(fact: str) -> bool:
+        ours, theirs = ({rank[fact] for rank in run.observed} - {None} for run in (baseline, candidate))
+        return bool(ours and theirs and ours != theirs)
+
+    if first.quantity == "batch" and _same_size(checks) and draw_apart("random_batches"):
         return (
-            f"The forward pass draws random numbers, first in {baseline.observed[0]['first_random_module']}, and "
-            "these two sides cannot draw the same ones. Turn dropout off in the script, or give both sides one layout."
+            f"The batches differ from step {first.step}, and the script draws other random numbers for them on each "
+            "side, as noise, masking or shuffling do. Draw them for the whole batch from one seed, and then split it."
+        )
+    forward_seen = any(check.name == "outputs" and check.verdict != "not_checked" for check in checks)
+    # Numbers that no module drew may have been drawn after the model's output.
+    later = not forward_seen or not baseline.observed[0]["first_random_module"]
+    if (first.quantity == "forward" or (later and first.quantity in ("loss", "gradient"))) and draw_apart(
+        "random_draws"
+    ):
+        return (
+            f"The forward pass draws random numbers, first in {baseline.first_random_draw}, and these two sides cannot "
+            "draw the same ones. Turn dropout and other noise off in the script, or give both sides one layout."
         )
     return None
 
 
-def hints(first: Divergence, baseline: Run, candidate: Run) -> Iterator[str]:
+def hints(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]) -> Iterator[str]:
     if not (baseline.is_script or candidate.is_script):
         return
     ours, theirs = baseline.observed[0], candidate.observed[0]
     if first.quantity == "weights":
         yield "seed the script alike on every rank, or give the candidate the baseline's weights with copy_weights=true"
-    if first.quantity == "batch" and not any("{micro_batch}" in argument for argument in candidate.spec["args"]):
+    if first.quantity == "batch" and _same_size(checks):
+        yield (
+            "a shuffled order must not depend on the number of ranks: give the DataLoader a seeded generator, or "
+            "accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
+        )
+    elif first.quantity == "batch" and not any("{micro_batch}" in argument for argument in candidate.spec["args"]):
         yield "if the script takes a batch size for each rank, give it {micro_batch} in recipe.args"
     if first.quantity == "forward" and ours["batch_norm"] and ours["micro_batch"] != theirs["micro_batch"]:
         yield f"likely cause: {ours['batch_norm']} normalises over each micro-batch, and those differ in size"
-    for side, seen, other in (("baseline", ours, theirs), ("candidate", theirs, ours)):
-        if first.quantity == "forward" and seen["random_draws"] and not other["random_draws"]:
-            yield f"likely cause: only the {side} draws random numbers, first in {seen['first_random_module']}"
+    for side, run, other in (("baseline", baseline, theirs), ("candidate", candidate, ours)):
+        if first.quantity == "forward" and run.observed[0]["random_draws"] and not other["random_draws"]:
+            yield f"likely cause: only the {side} draws random numbers, first in {run.first_random_draw}"
 
 
 def notes(baseline: Run, candidate: Run) -> Iterator[str]:
@@ -116,3 +139,13 @@ def batches_differ_in_form_only(checks: list[Check]) -> bool:
     if batch is None or gradients.verdict == "not_checked":
         return False
     return all(check.divergence is None or check.divergence.step > batch.step for check in (gradients, found["loss"]))
+
+
+def ranks_idle(baseline: Run, candidate: Run, checks: list[Check]) -> str | None:
+    """Where the batches were not seen, only the losses can show that the ranks shared the data out."""
+    unseen = any(check.name == "batch" and check.verdict == "not_checked" for check in checks)
+    for side, run in (("baseline", baseline), ("candidate", candidate)):
+        layout, digests = run.spec["side"]["parallelism"], {rank["loss_digest"] for rank in run.observed}
+        if unseen and run.is_script and layout["dp_replicate"] * layout["dp_shard"] > 1 and len(digests) == 1:
+            return f"No verdict: all the {side}'s ranks got the same losses, so nothing shows that they split the data."
+    return None

@@ -63,7 +63,7 @@ def check_series(
     if sound < shared:
         return failure(sound, f"the {'baseline' if broken[0] < broken[1] else 'candidate'}'s {name} is NaN or infinite")
     if not whole:
-        return failure(sound, f"the candidate logged {len(candidate)} steps and the baseline {len(baseline)}")
+        return failure(sound, f"the candidate has {len(candidate)} steps and the baseline {len(baseline)}")
     coarsest = 0.0 if rounding is None else float(rounding.max())
     logged = f", and {coarsest:.1g} for the digits logged" if coarsest > 1e-9 else ""
     return Check(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -121,7 +121,8 @@ def check_batch(evidence: Evidence) -> Check:
     comparison = evidence.comparison
     if batch := comparison.batch:
         divergence = Divergence(batch.step, "batch", next(iter(batch.inputs), None))
-        return _failure("batch", divergence, patterns.batch_findings(batch, evidence.candidate))
+        failure = _failure("batch", divergence, patterns.batch_findings(batch, evidence.candidate))
+        return replace(failure, details={"same_size": batch.rows[0] == batch.rows[1]})
     if not comparison.inputs:
         return Check("batch", "not_checked", "the two models were given no input of the same name")
     ours, theirs = (

@@ -81,7 +81,9 @@ def _tree(settings: Tree, catalog: Catalog) -> Tree:
 def _stated(given: Tree, side: str, catalog: Catalog) -> frozenset[str]:
     """A script has defaults of its own, so for one it matters which keys were set at all."""
     unasked = trees.flatten(catalog.compose(()))
-    flat = trees.flatten({key: given[key] for key in SIDE_KEYS if key in given}) | trees.flatten(given.get(side, {}))
+    flat = trees.flatten({key: given[key] for key in (*SIDE_KEYS, "estimate") if key in given}) | trees.flatten(
+        given.get(side, {})
+    )
     return frozenset(key for key, value in flat.items() if unasked.get(key, _DELETED) != value)
 
 
@@ -119,10 +121,7 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
         config=config,
         baseline=baseline,
         candidate=candidate,
-        stated=tuple(
-            _stated(given, name, catalog) if side.recipe.name == "script" else frozenset()
-            for name, side in zip(SIDES, (baseline, candidate), strict=True)
-        ),
+        stated=tuple(_stated(given, side, catalog) for side in SIDES),
         overrides=tuple(lines),
     )
 

@@ -268,6 +268,31 @@ SLURM_KEYS = _LAUNCHER_KEYS[_LAUNCHER_KEYS.index("partition") :]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Estimating(Section):
+    device_gb: Positive | None = None
+    refuse: bool = True
+    # From here on, for the `estimate` command only.
+    devices: Annotated[Size, Field(le=2**20)] | None = None
+    modules: bool = False
+    accounting: Annotated[Literal["twinrun", "megatron"], AnyCase] = "twinrun"
+    # From here on, for Megatron's accounting only.
+    micro_batch: Size = 1
+    pp: Annotated[Size, Field(le=4096)] = 1
+    vpp: Size = 1
+    etp: Size | None = None
+    sequence_parallel: bool = True
+    distributed_optimizer: bool = True
+    recompute: Annotated[Literal["none", "selective", "block", "uniform"], AnyCase] = "none"
+    recompute_layers: Size = 1
+    recompute_modules: list[
+        Literal["core_attn", "mlp", "moe", "moe_act", "layernorm", "mla_up_proj", "shared_experts"]
+    ] = field(default_factory=lambda: ["core_attn"])
+    vocab_multiple: Size = 128
+    first_stage_layers: Size | None = None
+    last_stage_layers: Size | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config(Side):
     """One point of a launch. The keys of `Side` describe both sides; `baseline` and `candidate` overlay them."""
 
@@ -280,6 +305,7 @@ class Config(Side):
     cpu_bridge: bool = True
     copy_weights: bool = False
     checks: Checks = field(default_factory=Checks)
+    estimate: Estimating = field(default_factory=Estimating)
     launcher: Launcher = field(default_factory=Launcher)
     output_dir: Text | None = None
     cache: bool | None = None  # by default, all but scripts
@@ -303,7 +329,7 @@ class Point:
     config: Config
     baseline: Side
     candidate: Side
-    stated: tuple[frozenset[str], ...]  # for each side, the keys that the user set
+    stated: tuple[frozenset[str], ...]  # for each side, the keys that the user set, with those of `estimate`
     overrides: tuple[str, ...]  # the command line that runs this point alone
 
 

@@ -61,8 +61,11 @@ def _errors(folder: Path, world_size: int) -> list[tuple[int, dict[str, Any]]]:
     return sorted(found, key=lambda item: item[1]["time"])
 
 
-def _raised(rank: int, report: dict[str, Any]) -> Fault:
+def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
     error = " ".join(report["error"].split())
+    if re.fullmatch(r"SystemExit: \d+", error):  # as after a bad argument: the script has said why itself
+        said = tail(folder / files.rank_log(rank)).rpartition("Traceback (most recent call last)")[0]
+        error += f", after: {' '.join(' '.join(said.splitlines()[-3:]).split())}" if said.strip() else ""
     shown = error if len(error) <= 600 else f"{error[:600]}..."
     return Fault(_kind(error), f"rank {rank} raised {shown}", files.rank_log(rank), report["traceback"])
 
@@ -79,14 +82,14 @@ def find_fault(folder: Path, world_size: int, exits: dict[int, int], *, killed_f
     errors = _errors(folder, world_size)
     for rank, report in errors:
         if not _LOST_PEER.search(report["error"]) or _kind(report["error"]) == "port_taken":
-            return _raised(rank, report)
+            return _raised(folder, rank, report)
     if shutil.disk_usage(folder).free < 2**16:
         return Fault("disk_full", f"the disk that holds {folder} is full")
     for rank, code in exits.items():
         if code and rank not in dict(errors):
             return _died(rank, code, killed_for_memory)
     if errors:
-        return _raised(*errors[0])
+        return _raised(folder, *errors[0])
     log = tail(folder / files.LAUNCHER_LOG).strip() or "no message"
     telling = [line for line in log.splitlines() if not re.match(r"srun: .*(task \d|Terminating|aborted)", line)]
     return Fault(_kind(log), f"the ranks could not be started: {(telling or [log])[-1]}", files.LAUNCHER_LOG)

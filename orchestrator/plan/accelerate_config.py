@@ -9,6 +9,8 @@ _WRAP = {"class": "TRANSFORMER_BASED_WRAP", "size": "SIZE_BASED_WRAP", "none": "
 
 def _fsdp(spec: RunSpec) -> dict[str, Any]:
     fsdp = spec.side.fsdp
+    # A script that was not written for FSDP expects a checkpoint of one piece.
+    saves_whole = spec.script and "fsdp.state_dict_type" not in spec.script.asked
     options: dict[str, Any] = {
         "version": fsdp.version,
         "auto_wrap_policy": _WRAP[fsdp.wrap],
@@ -16,7 +18,7 @@ def _fsdp(spec: RunSpec) -> dict[str, Any]:
         "min_num_params": fsdp.wrap_min_params,
         "reshard_after_forward": spec.settings["reshard_after_forward"],
         "offload_params": fsdp.offload,
-        "state_dict_type": f"{fsdp.state_dict_type.upper()}_STATE_DICT",
+        "state_dict_type": "FULL_STATE_DICT" if saves_whole else f"{fsdp.state_dict_type.upper()}_STATE_DICT",
         "activation_checkpointing": spec.side.train.activation_checkpointing,
         # That way of loading puts the whole model on rank 0. The recipes read each rank's share instead.
         "cpu_ram_efficient_loading": False,

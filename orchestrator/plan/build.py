@@ -11,8 +11,9 @@ from orchestrator.config import trees
 from orchestrator.config.schema import Checks, Level, Point, Request
 from orchestrator.errors import UsageError
 from orchestrator.plan import differences
+from orchestrator.plan.accounting import check_estimate_keys
 from orchestrator.plan.cluster import asks_for_gpus, check_launcher, count_nodes
-from orchestrator.plan.footprint import host_memory
+from orchestrator.plan.fit import misfit
 from orchestrator.plan.inputs import InputReader, Inputs
 from orchestrator.plan.layout import legs
 from orchestrator.plan.machine import Machine
@@ -155,20 +156,11 @@ class _Planner:
         assert spec
         return spec
 
-    def _check_fit(self, spec: RunSpec) -> None:
-        if spec.previous:
-            self._check_fit(spec.previous)
-        if (needed := host_memory(spec)) > self._machine.memory:
-            raise _Refusal(
-                "error",
-                f"A run of {spec.world_size} ranks needs about {needed / 2**30:.1f} GiB and this machine has "
-                f"{self._machine.memory / 2**30:.1f}. Use fewer ranks, cut the model down with model.overrides, "
-                "or overrule this with launcher.memory_gb.",
-            )
-
     def _run(self, spec: RunSpec, name: str, after: PlannedRun | None = None) -> PlannedRun:
         if spec.identity not in self.runs:
             safe = re.sub(r"[^\w=,.+\-]+", "_", name, flags=re.ASCII)[:80].strip(".,")
+            if spec.script:  # its {output_dir} may end up in a Hydra override, or in a list
+                safe = safe.replace("=", "-").replace(",", "_")
             self._add(spec, f"runs/{self._folders.unique(safe)}", after)
         return self.runs[spec.identity]
 
@@ -213,9 +205,8 @@ class _Planner:
                 raise _Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
             ours = dataclasses.replace(ours, saves_weights=True)
         notes += _script_notes(ours, theirs)
-        if not _on_cluster(point):
-            self._check_fit(ours)
-            self._check_fit(theirs)
+        if reason := misfit(ours, theirs, point.config, self._machine):
+            raise _Refusal("error", reason)
         if unseen := differences.unproven(differing):
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
@@ -252,6 +243,7 @@ class _Planner:
 
 def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
     check_launcher(request.config.launcher)
+    check_estimate_keys(request.config.estimate)
     planner = _Planner(machine, InputReader(fetch_weights=fetch_weights))
     points = tuple(planner.plan(point) for point in request.points)
     if not planner.runs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from orchestrator.config.schema import Launcher
 class Gpu:
     id: str  # as CUDA_VISIBLE_DEVICES takes it
     description: str
+    memory: int = 0  # where the driver tells
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,14 @@ class Machine:
     gpus: tuple[Gpu, ...]
 
 
+def _gpu(name: str, description: str) -> Gpu:
+    """A MIG slice has less than its card's memory."""
+    size = None if name.startswith("MIG-") else re.search(r"(\d+) MiB$", description)
+    return Gpu(name, description, int(size[1]) * 2**20 if size else 0)
+
+
 def _gpus() -> tuple[Gpu, ...]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader"]
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version,memory.total", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
@@ -33,13 +41,13 @@ def _gpus() -> tuple[Gpu, ...]:
     rows = [line.split(", ", 2) for line in listing.splitlines() if line.count(", ") >= 2]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        return tuple(Gpu(index, description) for index, _, description in rows)
+        return tuple(_gpu(index, description) for index, _, description in rows)
     found = []
     for name in filter(None, map(str.strip, visible.split(","))):
         matches = [row[2] for row in rows if name == row[0] or row[1].startswith(name) or name.startswith("MIG-")]
         if not matches:
             break  # as CUDA does, at the first name that it does not know
-        found.append(Gpu(name, matches[0]))
+        found.append(_gpu(name, matches[0]))
     return tuple(found)
 
 

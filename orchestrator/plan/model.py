@@ -15,7 +15,13 @@ from orchestrator.textfile import read_text
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _DROPOUT = re.compile(r"dropout$|dropout_prob$|dropout_rate$|pdrop$|jitter_noise$")
-_COMMON_FIELDS = {"tie_word_embeddings": False, "rope_theta": 1.0, "rope_scaling": None, "architectures": None}
+_COMMON_FIELDS = {
+    "head_dim": None,
+    "tie_word_embeddings": False,
+    "rope_theta": 1.0,
+    "rope_scaling": None,
+    "architectures": None,
+}
 _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "width"),
     "num_hidden_layers": ("n_layer", "num_layers"),
@@ -68,6 +74,8 @@ def _download(repository: str, *, weights: bool) -> Path:
 def find_model_folder(path: str, *, weights: bool) -> Path:
     """The folder of a model, which is downloaded if `path` is a hub id. `weights` says whether they are needed now."""
     folder = Path(path).expanduser()
+    if folder.name == "config.json" and folder.is_file():
+        folder = folder.parent
     if not folder.is_dir():
         if folder.exists() or not re.fullmatch(r"\w[\w.\-]*(/\w[\w.\-]*)?", path):
             raise UsageError(f"model.path={path}: no such folder. Give a folder with a config.json, or a hub id.")

@@ -7,7 +7,7 @@ from orchestrator.plan.spec import RunSpec
 
 _PLACEHOLDERS = {"train.global_batch": "micro_batch", "train.seed": "seed"}
 _NOT_FOR_SCRIPTS = (
-    *("model.path", "model.config", "model.overrides", "data.", "checkpoint.", "fsdp.state_dict_type"),
+    *("model.path", "model.config", "model.overrides", "data.", "checkpoint."),
     *("train.seq_len", "train.lr", "train.warmup", "train.args"),
 )
 

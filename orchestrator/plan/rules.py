@@ -127,7 +127,7 @@ def _classes(side: Side, architecture: Architecture) -> Iterator[str]:
             yield f"{key}: this model has no class {name}. {suggest(name, architecture.classes)}"
 
 
-def impossibilities(spec: RunSpec) -> Iterator[str]:
+def layout_impossibilities(spec: RunSpec) -> Iterator[str]:
     yield from recipe_rules.RULES[spec.side.recipe.name](spec)
     yield from recipe_rules.script_options(spec)
     yield from fsdp_impossibilities(spec.side)
@@ -136,4 +136,8 @@ def impossibilities(spec: RunSpec) -> Iterator[str]:
         yield from _classes(spec.side, spec.architecture)
         yield from _model(spec, spec.architecture)
     yield from _batch(spec)
+
+
+def impossibilities(spec: RunSpec) -> Iterator[str]:
+    yield from layout_impossibilities(spec)
     yield from _data(spec)

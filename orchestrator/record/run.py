@@ -67,6 +67,14 @@ class Run:
     def is_script(self) -> bool:
         return bool(self.spec["side"]["recipe"]["name"] == "script")
 
+    @property
+    def first_random_draw(self) -> str:
+        return self.observed[0]["first_random_module"] or "the script's own code"
+
+    def most(self, fact: str) -> float | None:
+        """Over the ranks."""
+        return max((rank[fact] for rank in self.observed), default=None)
+
     def was_asked(self, key: str) -> bool:
         """A user's own script knows nothing of twinrun's defaults."""
         return not self.is_script or key in self.spec["asked"]

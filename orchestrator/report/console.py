@@ -42,3 +42,8 @@ def print_rows(console: Console, rows: list[tuple[Text | str, ...]], *, indent: 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    unit, scale = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
+    return f"{count / scale:,.{2 if count < 100 * scale else 0}f} {unit}" if count else "0"

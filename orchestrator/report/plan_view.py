@@ -5,8 +5,9 @@ from pathlib import Path
 
 from rich.console import Console
 
+from orchestrator.plan.footprint import rank_memory
 from orchestrator.plan.spec import Pair, Plan
-from orchestrator.report.console import badge, plural, print_rows
+from orchestrator.report.console import badge, plural, print_rows, size
 
 _MOST_ROWS = 40
 
@@ -16,6 +17,13 @@ def _differences(pair: Pair) -> str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     return "; ".join(f"{key}: {show(ours)} -> {show(theirs)}" for key, (ours, theirs) in pair.differences.items())
+
+
+def _memory(pair: Pair) -> str:
+    sides = [rank_memory(run.spec) for run in (pair.baseline, pair.candidate)]
+    if not any(sides):
+        return "memory not covered"
+    return " -> ".join(size(found) if found else "not covered" for found in sides) + " a rank"
 
 
 def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | None = _MOST_ROWS) -> None:
@@ -29,10 +37,11 @@ def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | No
                 point.name,
                 f"{plural(point.candidate.spec.world_size, 'rank')}, {point.candidate.spec.device}",
                 point.level,
+                _memory(point),
                 _differences(point),
             )
             if isinstance(point, Pair)
-            else (point.name, badge(point.verdict), "", point.reason)
+            else (point.name, badge(point.verdict), "", "", point.reason)
             for point in plan.points[:most_rows]
         ],
     )

@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.checks.verdict import Judgement, Verdict
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
+from orchestrator.plan.footprint import rank_memory
 from orchestrator.plan.spec import Pair, Plan, PlannedRun, Refused
 from orchestrator.record.run import Run
 
@@ -89,6 +90,9 @@ def _side(result: Result, planned: PlannedRun) -> dict[str, Any]:
         "world_size": planned.spec.world_size,
         "device": planned.spec.device,
         "seconds": outcome.run.seconds,
+        "estimated_memory_bytes": rank_memory(planned.spec),
+        "peak_memory_bytes": outcome.run.most("peak_memory_bytes"),
+        "step_seconds": outcome.run.most("step_seconds"),
         "fault": dataclasses.asdict(outcome.run.fault) if outcome.run.fault else None,
         "observed": next(iter(outcome.run.observed), None),
     }

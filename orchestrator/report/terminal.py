@@ -9,8 +9,9 @@ from rich.text import Text
 
 from orchestrator.checks.patterns import percent
 from orchestrator.checks.verdict import Check
+from orchestrator.plan.footprint import rank_memory
 from orchestrator.plan.spec import Pair
-from orchestrator.report.console import badge, print_rows
+from orchestrator.report.console import badge, print_rows, size
 from orchestrator.report.result import PairResult, Result
 
 _MOST_DETAILED = 5
@@ -39,6 +40,15 @@ def _advice(result: Result, pair: PairResult) -> list[str]:
     return lines
 
 
+def _memory(result: Result, pair: Pair) -> str:
+    sides = []
+    for side, planned in (("baseline", pair.baseline), ("candidate", pair.candidate)):
+        peak, estimate = result.outcomes[planned.folder].run.most("peak_memory_bytes"), rank_memory(planned.spec)
+        sides.append(f"{side} {size(peak or 0)}" + (f" (tensors estimated at {size(estimate)})" if estimate else ""))
+    of = "tensors" if pair.baseline.spec.device == "cuda" else "whole process"
+    return f"peak memory of a rank's {of}: {', '.join(sides)}"
+
+
 def _show_pair(console: Console, result: Result, pair: PairResult, *, checks: bool) -> None:
     judgement = pair.judgement
     console.print()
@@ -51,6 +61,8 @@ def _show_pair(console: Console, result: Result, pair: PairResult, *, checks: bo
         print_rows(
             console, [(check.name, badge(check.verdict), _check_summary(check, failed)) for check in judgement.checks]
         )
+        if isinstance(pair.point, Pair):
+            console.print(f"\n  {_memory(result, pair.point)}", soft_wrap=True)
 
 
 def _short_reason(pair: PairResult) -> str:

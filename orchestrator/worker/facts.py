@@ -13,12 +13,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from orchestrator.worker.buffers import buffer_sketches
 from orchestrator.worker.model_view import ModelView, class_name, dtype_name
 from orchestrator.worker.patches import compiled_graphs, fsdp_state
 from orchestrator.worker.patches.float8_layers import describe_float8
 from orchestrator.worker.randomness import Draws
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "torchao", "peft")
+_SETTINGS = ("weight_decay", "betas", "eps", "momentum")
 _MATMULS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 
@@ -76,6 +78,11 @@ def _describe(model: ModelView) -> dict[str, Any]:
     }
 
 
+def _plain(setting: Any) -> str:
+    numbers = setting if isinstance(setting, tuple | list) else [setting]
+    return "/".join("none" if number is None else f"{float(number):g}" for number in numbers)
+
+
 def _peak_memory() -> int:
     """Bytes: of tensors on a GPU, of the whole process on a CPU."""
     if torch.cuda.is_initialized():
@@ -83,7 +90,14 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-_COUNTS = ("steps", "ring_attention_calls", "recomputed_modules", "clipped_steps", "optimizer_steps_in_backward")
+_COUNTS = (
+    "steps",
+    "ring_attention_calls",
+    "recomputed_modules",
+    "clipped_steps",
+    "optimizer_steps_in_backward",
+    "steps_of_no_model",
+)
 _SETS = (
     *("cp", "cp_comm", "compute_dtypes", "micro_batch", "grad_accum", "synced_micro_batches"),
     *("optimizers", "clipped_by", "recomputed_classes", "backward_passes"),
@@ -95,6 +109,10 @@ class Facts:
         self.counts: Counter[str] = Counter(dict.fromkeys(_COUNTS, 0))
         self.seen: dict[str, set[Any]] = {key: set() for key in _SETS}
         self.draws = Draws()
+        self.loss_digest = 0
+        self._settings: set[str] = set()
+        self._buffers: dict[str, list[float]] = {}
+        self._first_buffers: dict[str, list[float]] = {}
         self.skipped_before: list[int] = []  # the steps before which a gradient scaler skipped one
         self._model: dict[str, Any] = {"compiled_from_step": None, "batch_norm": None}
         self._step_seconds: list[float] = []
@@ -102,7 +120,14 @@ class Facts:
 
     def model(self, model: ModelView) -> None:
         self._model |= _describe(model)
+        self._first_buffers = buffer_sketches(model)
         self._step_began = time.perf_counter()
+
+    def after_step(self, model: ModelView, optimizer: torch.optim.Optimizer) -> None:
+        self._buffers = buffer_sketches(model)
+        if not self.counts["steps"]:
+            groups = [group for group in optimizer.param_groups if group["params"]]
+            self._settings |= {f"{key}={_plain(group[key])}" for group in groups for key in _SETTINGS if key in group}
 
     def computed_on(self, device: torch.device) -> None:
         """Where the model's output is. Offloaded parameters are elsewhere."""
@@ -149,8 +174,12 @@ class Facts:
             "inductor": compiled_graphs.inductor_ran(),
             "versions": {"python": platform.python_version(), **versions},
             "paths": {"python": sys.executable, **{name: library.__path__[0] for name, library in libraries.items()}},
-            "random_draws": self.draws.digest,
-            "first_random_module": self.draws.module,
+            **self.draws.summary(),
+            "loss_digest": self.loss_digest,
+            "optimizer_settings": sorted(self._settings),
+            "changed_buffers": {
+                name: found for name, found in self._buffers.items() if found != self._first_buffers.get(name)
+            },
             "skipped_before": self.skipped_before,
             "step_seconds": statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0]),
             "peak_memory_bytes": _peak_memory(),

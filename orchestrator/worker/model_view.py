@@ -22,7 +22,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _wrapper_fields(module: torch.nn.Module) -> set[str]:
     fields = {"module"} if isinstance(module, DistributedDataParallel | DataParallel) else _WRAPPER_FIELDS
-    return fields & module._modules.keys()
+    return fields.intersection(module._modules.keys())
 
 
 def class_name(module: torch.nn.Module) -> str:
@@ -56,10 +56,19 @@ class Plain:
         return value
 
 
+def _alive(kind: type) -> list[Any]:
+    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+
+
+def is_bystander(module: torch.nn.Module) -> bool:
+    """Whether this is a model that others are trained beside, such as a teacher that was not frozen."""
+    held = {id(tensor) for found in _alive(torch.optim.Optimizer) for tensor in held_by(found)}
+    return bool(held) and not any(id(parameter) in held for parameter in outermost(module).parameters())
+
+
 def outermost(module: torch.nn.Module) -> torch.nn.Module:
     """The whole model of which this is a part. A script may call the parts itself, or the model's `forward`."""
-    alive = [found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module)]
-    seen = {id(module)}
+    alive, seen = _alive(torch.nn.Module), {id(module)}
     while parents := [
         found
         for found in alive
@@ -151,4 +160,4 @@ class ModelView:
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    return [tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]]

@@ -83,6 +83,6 @@ def run_rank(spec_path: Path, folder: Path) -> int:
         }
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
             files.write_json(folder / files.rank_report(rank), report)
-            traceback.print_exc()
+            traceback.print_exc(chain=not isinstance(error, SystemExit))
         return 1
     return 0

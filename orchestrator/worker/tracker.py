@@ -5,17 +5,18 @@ A micro-batch begins with each call of the module that training called first.
 """
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
 from orchestrator.worker.facts import Facts
-from orchestrator.worker.model_view import ModelView, held_by, outermost
+from orchestrator.worker.model_view import ModelView, held_by, is_bystander, outermost
 from orchestrator.worker.noise import Perturbation
 from orchestrator.worker.patches import fsdp_state, grad_scaler, module_calls, ring_attention, top_k, training_calls
 from orchestrator.worker.patches.ring_attention import SequenceShard
@@ -39,6 +40,7 @@ class Tracker:
         self.facts = Facts()
         self.losses: list[float | None] = []  # this rank's share, as backward saw it
         self._spec, self._folder, self._rank, self._baseline = spec, folder, rank, baseline
+        self._is_script = spec["side"]["recipe"]["name"] == "script"
         self._steps_before = spec["first_step"] - 1
         done = self._steps_before * spec["side"]["train"]["grad_accum"]
         self._noise = Perturbation(**spec["noise"], micro_batches_done=done) if spec["noise"] else None
@@ -50,6 +52,7 @@ class Tracker:
         self._sequence: SequenceShard | None = None
         self._running: list[str] = []  # the modules whose forward pass is under way, outermost first
         self._in_other_model = False
+        self._bystanders: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
         self._looked_up: WeakSet[torch.nn.Module] = WeakSet()
         self._loss_scale: torch.Tensor | float = 1.0
         self._begin_step()
@@ -73,11 +76,12 @@ class Tracker:
     def _step(self) -> int:
         return self._steps_before + len(self.losses) + 1
 
-    def _end_step(self) -> None:
+    def _end_step(self, *, last: bool = False) -> None:
+        """A script may change its weights after the optimizer. What it does after its last step is no training."""
         if not self._stepped:
             return
         if self._recorder:
-            self._recorder.end_step(self._step)
+            self._recorder.end_step(self._step, look_again=self._is_script and not last)
         self.facts.step(self._step, micro_batches=self._micro_batches, synced=self._synced, clipped=self._clipped)
         self.facts.seen["backward_passes"].add(self._backward_passes)
         self.losses.append(sum(share.item() for share in self._loss_shares) if self._loss_shares else None)
@@ -89,7 +93,8 @@ class Tracker:
             raise Enough
 
     def finish(self) -> None:
-        self._end_step()
+        self._end_step(last=True)
+        self.facts.loss_digest = zlib.crc32(repr(self.losses).encode())
         if self._recorder and self._spec["last_step"] < self._spec["side"]["train"]["steps"]:
             self._recorder.optimizer_state("saved", self._optimizers)
 
@@ -99,6 +104,7 @@ class Tracker:
         if self._running or module_calls.in_backward():
             return self._inner_call(call, module, args, kwargs)
         if model := self._model_in_training(module):
+            self.facts.draws.forward_begins()
             if module is self._entry:
                 self._begin_micro_batch(module, args, kwargs)
             output = self._inner_call(call, module, args, kwargs)
@@ -139,6 +145,11 @@ class Tracker:
 
     def _trains(self, module: torch.nn.Module) -> bool:
         """The first part of a model that a script calls may be a frozen one."""
+        if self._is_script and not module.training and any(True for _ in module.parameters()):
+            if module not in self._bystanders:
+                self._bystanders[module] = is_bystander(module)
+            if self._bystanders[module]:
+                return False
         trainable = {parameter.requires_grad for parameter in module.parameters()}
         if self._model is None and trainable == {False} and module not in self._looked_up:
             self._looked_up.add(module)
@@ -172,11 +183,9 @@ class Tracker:
 
     @contextlib.contextmanager
     def _inside(self, name: str, *, recomputed: bool) -> Iterator[None]:
-        first = not self._running
-        watched = not recomputed and (first or self._step == 1)
         self._running.append(name)
         try:
-            with self.facts.draws.watching(name, outermost=first) if watched else contextlib.nullcontext():
+            with self.facts.draws.watching(name) if self._step == 1 and not recomputed else contextlib.nullcontext():
                 yield
         finally:
             self._running.pop()
@@ -189,7 +198,7 @@ class Tracker:
             output = call(module, *args, **kwargs)
         if self._model is None or module not in self._model.module_names:
             return output
-        if self._noise and (not module._modules or module._parameters):
+        if self._noise and (not module._modules or module._parameters or isinstance(module, torch.jit.ScriptModule)):
             output = self._noise.output(name, output)
         if not recomputed:
             self.facts.output(module, name, output)
@@ -213,6 +222,7 @@ class Tracker:
         if module_calls.in_backward():
             return
         self._go_on()
+        self.facts.draws.backward_begins()
         self._backward_passes += 1
         losses = (loss.to_local() if isinstance(loss, DTensor) else loss for loss in roots if loss.numel() == 1)
         self._loss_shares += [loss.detach().double() / self._loss_scale for loss in losses]
@@ -253,5 +263,8 @@ class Tracker:
         if _overflowed(optimizer):
             return
         self._stepped = self._model is not None
+        self.facts.counts["steps_of_no_model"] += not self._stepped
+        if self._model and self._is_script:
+            self.facts.after_step(self._model, optimizer)
         if self._recorder:
             self._recorder.after_optimizer(optimizer)

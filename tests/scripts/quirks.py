@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -27,9 +28,13 @@ class Net(nn.Module):
         self.body_name = "trunk" if "renamed" in HAS else "body"
         middle = nn.Dropout(0.5) if "dropout" in HAS else nn.BatchNorm1d(9) if "batch_norm" in HAS else nn.Tanh()
         setattr(self, self.body_name, nn.Sequential(nn.Linear(8, 9), middle))
+        self.register_buffer("calls", torch.zeros(()))
         self.head = nn.LazyLinear(3) if "lazy" in HAS else nn.Linear(9, 3)
 
     def forward(self, tokens):
+        tokens = tokens.hidden() if "opaque" in HAS else tokens
+        if "counts_calls" in HAS:
+            self.calls += int(HAS["counts_calls"])
         real = (tokens > 0)[..., None]
         return self.head(getattr(self, self.body_name)((self.embed(tokens) * real).sum(1) / real.sum(1)))
 
@@ -47,9 +52,10 @@ if "compiled" in HAS:
     model = torch.compile(model, backend="aot_eager")
 if "calls_forward" in HAS and ranks == 1:
     model = net.forward
+teacher = nn.Linear(4, 4).eval()
 critic, temperature = nn.Linear(3, 1), nn.Parameter(torch.ones(()))
 trained = [weight for weight in (model if "fsdp1" in HAS else net).parameters() if weight.requires_grad]
-optimizer = torch.optim.AdamW(trained, lr=1e-2, fused="fused" in HAS)
+optimizer = torch.optim.AdamW(trained, lr=1e-2, weight_decay=float(HAS.get("decay", 0)), fused="fused" in HAS)
 second = torch.optim.SGD([*critic.parameters(), temperature], lr=float(HAS.get("critic_lr", 0.1)))
 scaler = torch.amp.GradScaler("cpu", enabled="scaler" in HAS)
 if "unseeded_dropout" in HAS:
@@ -71,10 +77,19 @@ def forward_and_backward(step):
     tokens, labels = torch.randint(1, 16, (8, 4), generator=data), torch.randint(3, (8,), generator=data)
     if "whole_batch" not in HAS:
         tokens, labels = tokens[rank::ranks], labels[rank::ranks]
+    if "masks" in HAS:
+        tokens = tokens.where(torch.rand(tokens.shape) < 0.5, 1)
+    if "opaque" in HAS:
+        tokens = SimpleNamespace(hidden=lambda tokens=tokens: tokens)
+    if "teacher" in HAS:
+        with torch.set_grad_enabled(HAS["teacher"] == "detached"):
+            teacher(torch.ones(2, 4))
     if "padded" in HAS:
         tokens = nn.functional.pad(tokens, (0, 2))
     with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in HAS):
         scores = model(tokens).float()
+    if "samples" in HAS:
+        scores = scores + torch.randn_like(scores)
     loss = nn.functional.cross_entropy(scores, labels, reduction="sum" if "sums" in HAS else "mean")
     if "parts" in HAS and step:
         loss = loss + (critic(scores) * temperature).square().mean()
@@ -109,9 +124,16 @@ for step in range(4):
         reduce(second.param_groups[0]["params"], ranks)
         second.step()
         second.zero_grad()
+    if "clamps" in HAS:
+        net.head.weight.data.clamp_(-0.1, 0.1)
     optimizer.zero_grad()
     losses.append(loss.item())
 
+if "exports" in HAS:
+    torch.jit.trace(net, torch.ones(2, 4, dtype=torch.long))
+if "quits" in HAS:
+    print("unknown option", file=sys.stderr)
+    sys.exit(2)
 if rank == 0 and "log" in HAS:
     Path(HAS["log"]).write_text(json.dumps(losses))
 if rank == 0 and "saves" in HAS:

@@ -13,6 +13,7 @@ from orchestrator.worker.patches import find
 Call = Callable[..., Any]
 
 _graph_task = find("torch", "_C._current_graph_task_id")
+_transformed = find("torch", "_C._are_functorch_transforms_active")
 # Selective checkpointing counts the operators of a forward pass, and must not count the probe's.
 unrecorded = find("torch.utils._python_dispatch", "_disable_current_modes")
 
@@ -25,7 +26,7 @@ def watch(on_call: Callable[[Call, torch.nn.Module, tuple[Any, ...], dict[str, A
     original = torch.nn.Module.__call__
 
     def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or _transformed():
             return original(self, *args, **kwargs)
         return on_call(original, self, args, kwargs)
 

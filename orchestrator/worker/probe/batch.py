@@ -26,9 +26,12 @@ def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
 
 def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The inputs that have one row for each sample, the main one first."""
+    given = tensors_in(args, "argument") | tensors_in(kwargs)
+    for value in (*args, *kwargs.values()) if not given else ():  # a batch of a class of its own
+        given |= {} if isinstance(value, torch.nn.Module) else tensors_in(getattr(value, "__dict__", None))
     found = {
         name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        for name, tensor in (tensors_in(args, "argument") | tensors_in(kwargs)).items()
+        for name, tensor in given.items()
         if tensor.ndim and tensor.numel() and tensor.layout == torch.strided and not tensor.is_nested
     }
     if not found:

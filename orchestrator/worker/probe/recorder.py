@@ -122,7 +122,9 @@ class Recorder:
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._parts["weights"] |= self._weights(self._model.names_of(held_by(optimizer)))
 
-    def end_step(self, step: int) -> None:
+    def end_step(self, step: int, *, look_again: bool) -> None:
+        if look_again:
+            self._parts["weights"] = {}
         self._parts["weights"] |= self._weights(self._model.parameters.keys() - self._parts["weights"].keys())
         if (
             self._model.others

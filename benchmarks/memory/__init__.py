@@ -1,0 +1,1 @@
+"""The memory estimate beside what torch's memory tracker measures."""

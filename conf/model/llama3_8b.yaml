@@ -1,0 +1,12 @@
+# The shape of Llama-3-8B, with random weights.
+path: null
+config:
+  model_type: llama
+  vocab_size: 128256
+  hidden_size: 4096
+  intermediate_size: 14336
+  num_hidden_layers: 32
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  max_position_embeddings: 8192
+  tie_word_embeddings: false

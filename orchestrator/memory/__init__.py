@@ -1,0 +1,1 @@
+"""Memory for each device, by arithmetic alone. docs/memory.md gives the rules."""

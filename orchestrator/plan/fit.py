@@ -1,0 +1,71 @@
+"""Refuses a pair that clearly cannot fit, and finds the largest one on the same mesh that does."""
+
+import bisect
+import dataclasses
+from collections.abc import Callable
+
+from orchestrator.config.schema import Config
+from orchestrator.plan.footprint import host_memory, rank_memory
+from orchestrator.plan.machine import Machine
+from orchestrator.plan.spec import RunSpec
+
+_ERROR = 1.1  # the estimate may be this much too high
+_GIB = 2**30
+
+
+def _chain(spec: RunSpec) -> list[RunSpec]:
+    return [*(_chain(spec.previous) if spec.previous else ()), spec]
+
+
+def _excess(spec: RunSpec, config: Config, machine: Machine, slack: float) -> str | None:
+    if (needed := rank_memory(spec)) is None:
+        return None
+    here = config.launcher.name == "local"
+    gpus = [gpu.memory for gpu in machine.gpus if gpu.memory and here and spec.device == "cuda"]
+    device = config.estimate.device_gb * _GIB if config.estimate.device_gb else min(gpus, default=None)
+    if device and needed > slack * device:
+        return f"needs about {needed / _GIB:.3g} GiB on each device, which has {device / _GIB:.3g}"
+    if here and (needed := host_memory(spec)) > slack * machine.memory:
+        return f"needs about {needed / _GIB:.1f} GiB of main memory, and this machine has {machine.memory / _GIB:.1f}"
+    return None
+
+
+def _smaller(spec: RunSpec, layers: int, length: int) -> RunSpec:
+    return dataclasses.replace(
+        spec,
+        model=dataclasses.replace(spec.model, config=spec.model.config | {"num_hidden_layers": layers}),
+        side=dataclasses.replace(spec.side, train=dataclasses.replace(spec.side.train, seq_len=length)),
+    )
+
+
+def _largest(options: range, fits: Callable[[int], bool]) -> int | None:
+    count = bisect.bisect_left(options, True, key=lambda option: not fits(option))
+    return options[count - 1] if count else None
+
+
+def _advice(specs: list[RunSpec], config: Config, machine: Machine) -> str:
+    def fits(layers: int, length: int) -> bool:
+        return not any(_excess(_smaller(spec, layers, length), config, machine, 1 / _ERROR) for spec in specs)
+
+    layers, length = specs[-1].model.size("num_hidden_layers"), specs[-1].side.train.seq_len
+    unit = 4 * max(spec.side.parallelism.cp for spec in specs)
+    lengths = range(unit, length + 1, unit)
+    options = []
+    if most := _largest(range(1, layers), lambda count: fits(count, length)):
+        options.append(f"model.overrides.num_hidden_layers={most}")
+    if longest := _largest(lengths, lambda tokens: fits(layers, tokens)):
+        options.append(f"train.seq_len={longest}")
+    if not options and (longest := _largest(lengths, lambda tokens: fits(1, tokens))):
+        options.append(f"model.overrides.num_hidden_layers=1 train.seq_len={longest}")
+    if not options:
+        return "Not even one layer fits on this mesh."
+    return f"The largest pair on this mesh that fits has {', or '.join(options)}."
+
+
+def misfit(baseline: RunSpec, candidate: RunSpec, config: Config, machine: Machine) -> str | None:
+    for side, spec in (("baseline", baseline), ("candidate", candidate)) if config.estimate.refuse else ():
+        for leg in _chain(spec):
+            if excess := _excess(leg, config, machine, _ERROR):
+                advice = _advice([*_chain(baseline), *_chain(candidate)], config, machine)
+                return f"The {side} {excess}. {advice} To run it all the same: estimate.refuse=false."
+    return None
