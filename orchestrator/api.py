@@ -11,6 +11,7 @@ from orchestrator import paths
 from orchestrator.config.overrides import format_value
 from orchestrator.errors import UsageError
 from orchestrator.record import files
+from orchestrator.report.words import state
 from orchestrator.store import output
 
 _PROGRAM = "import sys; sys.path.append(sys.argv.pop(1)); from orchestrator.cli import program; program()"
@@ -40,8 +41,8 @@ class Report:
     def __str__(self) -> str:
         lines = []
         for pair in self.pairs:
-            if pair["verdict"] in ("fail", "error") or self.verdict == "pass":
-                lines.append(f"{pair['verdict'].upper()} {pair['name']}: {pair['reason']}")
+            if state(pair) in ("fail", "error") or self.verdict == "pass":
+                lines.append(f"{state(pair).upper()} {pair['name']}: {pair['reason']}")
                 lines += [f"  - {finding}" for finding in pair["diagnosis"][1:]]
         return "\n".join([*lines, f"See {self.folder}"])
 
@@ -50,7 +51,9 @@ def _launch(arguments: list[str], output_dir: str | os.PathLike[str] | None) -> 
     """In a process of its own, which leaves the caller's torch, Hydra and signals alone."""
     if any(argument.lstrip("+").startswith("output_dir=") for argument in arguments):
         raise UsageError("Give output_dir as a keyword argument.")
-    folder = Path(output_dir).expanduser().absolute() if output_dir else output.new_folder("api").absolute()
+    folder = (
+        Path(output_dir).expanduser().absolute() if output_dir else output.new_folder(output.OUTPUTS / "api").absolute()
+    )
     command = [sys.executable, "-P", "-c", _PROGRAM, str(paths.PACKAGE.parent)]
     done = subprocess.run(
         [*command, *arguments, f"output_dir={format_value(str(folder))}"],

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 USAGE, NO_VERDICT, INTERRUPTED = 2, 3, 130
 _GO_ON = "The same command will run only what is missing."
 _COMMANDS = {
-    "list": "the experiments, a line each",
+    "list": "the experiments and suites, a line each",
     "plan": "show what would run and write its config files; start nothing",
     "compare": "A B: judge two run folders, or two loss logs",
     "estimate": "memory for each device, or the layouts that fit",
@@ -38,6 +38,7 @@ examples:
   twinrun +experiment=cp_equivalence
   twinrun +experiment=cp_equivalence data.padding=left
   twinrun candidate.parallelism.tp=2 model=smollm_135m model.overrides.num_hidden_layers=2 --cfg job
+  twinrun +suite=smoke
   twinrun -m +experiment=cp_equivalence candidate.parallelism.dp_shard=1,2 candidate.parallelism.cp=1,2,4
 
 Top-level keys describe both sides; baseline.KEY and candidate.KEY set one. `--cfg job` shows every key.
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config, and run nothing")
     parser.add_argument("--resolve", action="store_true", help="accepted for Hydra's sake: --cfg always resolves")
     parser.add_argument(
-        "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml"
+        "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml or suite/"
     )
     parser.add_argument("--column", action="append", default=[], metavar="NAME", help="the loss's column for `compare`")
     return parser
@@ -119,6 +120,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     from orchestrator.config.catalog import Catalog
     from orchestrator.config.overrides import parse_overrides
     from orchestrator.config.request import build_request
+    from orchestrator.config.suite import build_launch
     from orchestrator.launch.pipeline import launch, plan_only
     from orchestrator.plan.write import to_yaml
     from orchestrator.report.console import make_console, print_rows
@@ -127,7 +129,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     if command == "list":
         if words:
             raise UsageError(f"`list` takes no {words[0]!r}.")
-        print_rows(console, list(catalog.experiments().items()), indent=0)
+        suites = {f"+suite={name}": text for name, text in catalog.descriptions("suite").items()}
+        print_rows(console, list((catalog.descriptions("experiment") | suites).items()), indent=0)
         return 0
     if options.column and command != "compare":
         raise UsageError("--column is for `compare`.")
@@ -136,11 +139,10 @@ def _run(arguments: Sequence[str] | None) -> int:
 
         if len(words) < 2 or ("=" in words[1] and not Path(words[1]).exists()):
             raise UsageError("`compare` takes two run folders or loss logs, the baseline first.")
-        request = dataclasses.replace(
-            build_request(parse_overrides(words[2:], multirun=False), catalog), name="compare"
-        )
+        request = build_request(parse_overrides(words[2:], multirun=False), catalog)
+        request = dataclasses.replace(request, name="compare", program=_program(None))
         return _show(compare([Path(word).expanduser() for word in words[:2]], options.column, request), console)
-    request = build_request(parse_overrides(words, multirun=options.multirun), catalog)
+    request = build_launch(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:
         print(to_yaml(request.document), end="")
         return 0

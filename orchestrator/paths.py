@@ -1,5 +1,6 @@
-"""Where twinrun's own files are, in a checkout and in an installed wheel."""
+"""Where twinrun's own files are, in a checkout and in an installed wheel, and safe names for others."""
 
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -7,3 +8,7 @@ _ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF = _ROOT / "conf"
 RECIPES = _ROOT / "recipes"
 WORKER_ENTRY = PACKAGE / "worker" / "entry.py"
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w=,.+\-]+", "_", text, flags=re.ASCII)[:80].strip(".,") or "_"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from orchestrator.record.run import Run
-from orchestrator.record.trace import Step, read_step
+from orchestrator.record.trace import Step, fold, read_step
 
 PARAMETER_QUANTITIES = ("gradient", "clipping", "update")
 ACTIVATION_QUANTITIES = ("output", "module", "routing")
@@ -37,8 +37,12 @@ class Distance:
     def relative(self) -> torch.Tensor:
         return (self.error / self.norm).where(self.error != 0, 0.0)
 
-    def first(self, steps: int) -> "Distance":
-        return Distance(**{key: value if key == "names" else value[:steps] for key, value in vars(self).items()})
+    def like(self, other: "Distance") -> "Distance":
+        """With the other's steps and names. A name that this lacks gets zeros."""
+        places = {name: column for column, name in enumerate(self.names)}
+        index = torch.tensor([places.get(name, -1) for name in other.names], dtype=torch.int64)
+        tables = {key: value[: len(other.error)].transpose(0, 1) for key, value in vars(self).items() if key != "names"}
+        return Distance(other.names, **{key: _rows(table, index).transpose(0, 1) for key, table in tables.items()})
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ class Comparison:
 
 
 def _fields(ours: torch.Tensor, theirs: torch.Tensor, **known: torch.Tensor) -> Fields:
-    ours, theirs = ours.double(), theirs.double()
+    width = min(ours.shape[1], theirs.shape[1])  # a golden's sketches are shorter
+    ours, theirs = fold(ours.double(), width), fold(theirs.double(), width)
     norm = ours.norm(dim=1)
     return {
         "norm": norm,

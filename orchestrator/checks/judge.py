@@ -89,7 +89,7 @@ def _series(case: Case, name: Quantity, field: str, asked: Tolerance, tie: int |
     """A tolerance that the user gives is used as it is. The default one is never tighter than the noise."""
     rtol, atol = _TOLERANCES[case.precision if case.level == "rounding" else case.level][name]
     if asked == Tolerance() and case.level == "rounding":
-        atol = max(atol, case.margin * noise.series_noise(case.baseline, case.samples, field, tie))
+        atol = max(atol, case.margin * noise.series_noise(case.samples, field, tie))
     # Runs that are meant to differ drift apart, and then their gradients say little.
     steps = slice(1 if (case.level, name) == ("approximate", "grad_norm") else None)
     return check_series(
@@ -196,7 +196,7 @@ def _obstacle(case: Case, proofs: list[Check]) -> str | None:
     for proof in proofs:
         if proof.verdict != "pass":
             return f"{proof.summary[0].upper()}{proof.summary[1:]}."
-    if how := noise.unrepeatable(case.baseline, case.samples, noise.UNITS[case.baseline_precision]):
+    if how := noise.unrepeatable(case.samples, noise.UNITS[case.baseline_precision]):
         mend = "Seed torch, random and numpy in the script, as transformers.set_seed does"
         weights = ", or set copy_weights=true" if "weights" in how else ""
         return f"The baseline does not repeat itself: run again, it {how}. {mend}{weights}."
@@ -211,8 +211,8 @@ def _compare(case: Case, evidence: Evidence | None, tie: int | None) -> list[Che
     checks += filter(
         None, [check_clip_limit(case.baseline, case.candidate), *check_restarts(case.baseline, case.candidate)]
     )
-    others, unit = [sample.run for sample in case.samples], noise.UNITS[case.baseline_precision]
-    checks += check_script_state(case.baseline, case.candidate, others, margin=case.margin, unit=unit)
+    unit = noise.UNITS[case.baseline_precision]
+    checks += check_script_state(case.baseline, case.candidate, case.samples, margin=case.margin, unit=unit)
     if case.has_script and case.level != "approximate" and scripts.batches_differ_in_form_only(checks):
         why = "the inputs differ, as with other padding, and yet give the same loss and gradients"
         return [
@@ -246,4 +246,6 @@ def judge(case: Case) -> Judgement:
         judgement = Judgement(
             "error" if problem else "pass", problem or f"The runs agree: {statement}.", sensitivity=sensitivity
         )
-    return dataclasses.replace(judgement, checks=tuple(checks), notes=tuple(notes))
+    return dataclasses.replace(
+        judgement, checks=tuple(checks), notes=tuple(notes), maps=evidence.maps() if evidence else ()
+    )

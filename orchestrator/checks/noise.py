@@ -21,17 +21,19 @@ _COMMON_PART = 0.2
 @dataclass(frozen=True)
 class Sample:
     kind: str
+    origin: Run  # of which it is a noise run
     run: Run
     comparison: Comparison
 
 
 def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
-    return [Sample(run.spec["noise"]["kind"], run, compare(baseline, run)) for run in runs]
+    return [Sample(run.spec["noise"]["kind"], baseline, run, compare(baseline, run)) for run in runs]
 
 
-def unrepeatable(baseline: Run, samples: list[Sample], unit: float) -> str | None:
+def unrepeatable(samples: list[Sample], unit: float) -> str | None:
     """Noise that comes from other weights, data or random numbers is not rounding, and would excuse anything."""
     for sample in samples:
+        baseline = sample.origin
         weights, gradient = sample.comparison["weights"], sample.comparison["gradient"]
         if not (weights.compared & weights.same_bits).all():
             return "starts from other weights"
@@ -86,7 +88,7 @@ def rounding_limits(
     error, scale, scale_weights = {"weights": resolution(comparison["weights"])}, {}, {}
     for quantity in _QUANTITIES:
         distance = comparison[quantity]
-        others = [sample.comparison[quantity].first(comparison.steps) for sample in samples]
+        others = [sample.comparison[quantity].like(distance) for sample in samples]
         noise = _noise(distance, _largest([other.error for other in others], samples, tie))
         wider = torch.where(vectors, _VECTOR_MARGIN, 1.0) if quantity in PARAMETER_QUANTITIES else 1.0
         error[quantity] = margin * wider * noise + resolution(distance)
@@ -100,11 +102,13 @@ def rounding_limits(
     return Limits(error, scale, scale_weights)
 
 
-def series_noise(baseline: Run, samples: list[Sample], field: str, tie: int | None) -> float:
+def series_noise(samples: list[Sample], field: str, tie: int | None) -> float:
     """The largest difference in a logged series."""
-    ours = torch.tensor(getattr(baseline, field), dtype=torch.float64)
-    found = [(torch.tensor(getattr(sample.run, field), dtype=torch.float64) - ours).abs() for sample in samples]
-    return float(_largest(found, samples, tie).max()) if samples and len(ours) else 0.0
+    series = [[getattr(run, field) for run in (sample.origin, sample.run)] for sample in samples]
+    if not (series and all(ours and len(ours) == len(theirs) for ours, theirs in series)):
+        return 0.0
+    found = [torch.tensor(both, dtype=torch.float64).diff(dim=0)[0].abs() for both in series]
+    return float(_largest(found, samples, tie).max())
 
 
 def first_tie(comparison: Comparison, limits: Limits) -> tuple[int, str] | None:

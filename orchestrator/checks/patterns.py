@@ -13,10 +13,6 @@ Spec = dict[str, Any]
 _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 8: "an eighth"}
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if 1e-3 <= share < 10 else f"{share:.1e}"
-
-
 def _counts(spec: Spec) -> dict[str, int]:
     layout = spec["side"]["parallelism"]
     counts = {axis: layout[axis] for axis in ("cp", "tp", "ep", "dp_shard", "dp_replicate")}

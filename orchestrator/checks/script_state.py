@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from orchestrator.checks.noise import Sample
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.run import Run
 
@@ -18,7 +19,7 @@ def _check_settings(baseline: Run, candidate: Run) -> Iterator[Check]:
         yield Check("optimizer", "fail", finding, {}, Divergence(1, "update"), (finding,))
 
 
-def _check_buffers(baseline: Run, candidate: Run, noise: list[Run], margin: float, unit: float) -> Iterator[Check]:
+def _check_buffers(baseline: Run, candidate: Run, noise: list[Sample], margin: float, unit: float) -> Iterator[Check]:
     ours, theirs = (run.observed[0]["changed_buffers"] for run in (baseline, candidate))
     if not (names := list(ours | theirs)):
         return
@@ -30,7 +31,8 @@ def _check_buffers(baseline: Run, candidate: Run, noise: list[Run], margin: floa
         return
     for name in names:
         if name in ours and name in theirs:
-            moved = (math.dist(ours[name], run.observed[0]["changed_buffers"].get(name, ours[name])) for run in noise)
+            seen = ([run.observed[0]["changed_buffers"].get(name) for run in (one.origin, one.run)] for one in noise)
+            moved = (math.dist(*both) for both in seen if all(both))
             limit = margin * max(moved, default=0.0) + min(_ROUNDINGS * unit, 0.05) * math.hypot(*ours[name])
             if math.dist(ours[name], theirs[name]) <= limit:
                 continue
@@ -41,7 +43,7 @@ def _check_buffers(baseline: Run, candidate: Run, noise: list[Run], margin: floa
 
 
 def check_script_state(
-    baseline: Run, candidate: Run, noise: list[Run], *, margin: float, unit: float
+    baseline: Run, candidate: Run, noise: list[Sample], *, margin: float, unit: float
 ) -> Iterator[Check]:
     if baseline.is_script and candidate.is_script:
         yield from _check_settings(baseline, candidate)

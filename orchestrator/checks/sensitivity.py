@@ -3,9 +3,8 @@
 import torch
 
 from orchestrator.checks.limits import fitted_scale, zero_gradient
-from orchestrator.checks.patterns import percent
 from orchestrator.checks.tensors import Evidence
-from orchestrator.checks.verdict import Sensitivity
+from orchestrator.checks.verdict import Sensitivity, percent
 
 _SKETCH_ERROR = 1.15  # five standard deviations of a sketch's estimate
 WEAK = 0.01

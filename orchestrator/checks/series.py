@@ -1,10 +1,12 @@
 """The plain check: one logged number a step, through `torch.testing.assert_close`."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import torch
 
+from orchestrator.checks import pictures
 from orchestrator.checks.verdict import Check, Divergence, Quantity
 
 USUAL_TOLERANCE = 0.02
@@ -29,15 +31,28 @@ def check_series(
     *,
     rtol: float,
     atol: float,
-    steps: Sequence[int] = range(1, 2**62),
+    steps: list[int] | range = range(1, 2**62),
     rounding: torch.Tensor | None = None,
 ) -> Check:
-    """`assert_close` alone would pass two empty lists, and two infinities.
-
-    `rounding` is how much of each difference may come from the digits that were logged.
-    """
-    if not baseline or not candidate:
+    """`rounding` is how much of each difference may come from the digits that were logged."""
+    if not baseline or not candidate:  # which `assert_close` alone would pass, as it would two infinities
         return Check(name, "not_checked", f"the {'candidate' if baseline else 'baseline'} logged none")
+    shared = min(len(baseline), len(candidate))
+    ours, theirs = (torch.tensor(values[:shared], dtype=torch.float64) for values in (baseline, candidate))
+    tolerance = atol + rtol * ours.abs() + (0.0 if rounding is None else rounding)
+    check = _judge(name, baseline, candidate, (rtol, atol), steps, rounding)
+    return dataclasses.replace(check, curve=pictures.curve(steps, ours, theirs, tolerance))
+
+
+def _judge(
+    name: Quantity,
+    baseline: Sequence[float],
+    candidate: Sequence[float],
+    tolerance: tuple[float, float],
+    steps: Sequence[int],
+    rounding: torch.Tensor | None,
+) -> Check:
+    rtol, atol = tolerance
     broken = _first_not_finite(baseline), _first_not_finite(candidate)
     shared = min(len(baseline), len(candidate))
     sound = int(min(shared, min(broken) - 1))

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from orchestrator.checks import patterns
+from orchestrator.checks import patterns, pictures
 from orchestrator.checks.distance import Comparison
 from orchestrator.checks.limits import Limits, fitted_scale, resolution
 from orchestrator.checks.names import suggest_rename
-from orchestrator.checks.patterns import Spec, percent
-from orchestrator.checks.verdict import Check, Divergence, Quantity
+from orchestrator.checks.patterns import Spec
+from orchestrator.checks.verdict import Check, Divergence, ErrorMap, Quantity, percent
 
 _NOUNS = {"gradient": "gradient", "clipping": "clipped gradient", "update": "update", "final": "final weight"}
 
@@ -32,6 +32,17 @@ class Evidence:
         if self.limits.bits and quantity in ("weights", "gradient", "update"):
             over |= ~distance.same_bits
         return over & distance.compared
+
+    def maps(self) -> tuple[ErrorMap, ...]:
+        found = []
+        for quantity in ("module", "gradient", "update"):
+            distance, limit = self.comparison[quantity], self.limits.error[quantity]
+            share = (distance.error / limit).where(distance.error != 0, 0.0).nan_to_num(math.inf)
+            if (judged := distance.compared & (limit != math.inf)).any():
+                found.append(
+                    pictures.error_map(quantity, distance.names, share.where(judged, math.nan), self.over(quantity))
+                )
+        return tuple(found)
 
     def size(self, quantity: str, step: int, column: int) -> str:
         """How far off one tensor is, and how far it may be."""

@@ -1,22 +1,12 @@
 """What the checks answer with."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from orchestrator.config.schema import Quantity
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
-Quantity = Literal["checkpoint", "weights", "batch", "forward", "loss", "gradient", "clipping", "grad_norm", "update"]
-# Within a step, each of these can only be spoiled by those before it.
-CAUSAL_ORDER: tuple[Quantity, ...] = (
-    "checkpoint",
-    "weights",
-    "batch",
-    "forward",
-    "loss",
-    "gradient",
-    "clipping",
-    "grad_norm",
-    "update",
-)
+CAUSAL_ORDER: tuple[Quantity, ...] = get_args(Quantity)
 
 
 @dataclass(frozen=True)
@@ -32,6 +22,26 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """Two logged series, thinned out for a plot."""
+
+    steps: list[int]
+    baseline: list[float]
+    candidate: list[float]
+    tolerance: list[float]
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """Error against its limit, for tensors by steps. Where there are too many, neighbours share their worst."""
+
+    quantity: str
+    names: list[str]
+    steps: list[int]
+    cells: bytes  # row by row: 0 if not judged, else 128 + 16 x log10(error / limit), held to 1..255
+
+
+@dataclass(frozen=True)
 class Check:
     name: str
     verdict: Literal["pass", "fail", "error", "not_checked"]
@@ -39,6 +49,7 @@ class Check:
     details: dict[str, Any] = field(default_factory=dict)
     divergence: Divergence | None = None
     findings: tuple[str, ...] = ()  # what the failure looks like, the most telling first
+    curve: Curve | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -63,3 +74,24 @@ class Judgement:
     diagnosis: tuple[str, ...] = ()
     sensitivity: Sensitivity | None = None
     notes: tuple[str, ...] = ()
+    maps: tuple[ErrorMap, ...] = field(default=(), compare=False, repr=False)
+
+
+def with_checks(judgement: Judgement, checks: list[Check], lead: str) -> Judgement:
+    """Adds checks that look beyond the pair. They can take a pass away, and never give one."""
+    judgement = replace(judgement, checks=(*judgement.checks, *checks))
+    for check in checks:
+        if judgement.verdict == "pass" and check.verdict in ("fail", "error"):
+            return replace(
+                judgement,
+                verdict="fail" if check.verdict == "fail" else "error",
+                reason=f"The two sides agree, but {lead}{check.summary}.",
+                first_divergence=check.divergence,
+                diagnosis=check.findings or (check.summary,),
+                sensitivity=None,
+            )
+    return judgement
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if 1e-3 <= share < 10 else f"{share:.1e}"

@@ -23,6 +23,7 @@ from orchestrator.textfile import read_text
 
 PRESET_GROUPS = ("model", "data", "recipe", "launcher")
 GROUPS = ("experiment", *PRESET_GROUPS)
+_FOLDERS = (*GROUPS, "suite")
 # YAML would read `time: 2:00:00` as the number 7200, which SLURM takes for minutes.
 _CLOCK_TIME = re.compile(r"(\btime: +)(\d+(?::\d\d){1,2})\b")
 
@@ -32,12 +33,18 @@ def _files(root: Path, group: str) -> dict[str, Path]:
     return {path.relative_to(root / group).with_suffix("").as_posix(): path for path in sorted(found)}
 
 
-def _load(path: Path) -> Tree:
+def _text(path: Path) -> str:
+    return _CLOCK_TIME.sub(r'\1"\2"', read_text(path))
+
+
+def _load(path: Path, *, list_is: str | None = None) -> Tree:
     try:
-        tree = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+        tree = OmegaConf.to_container(OmegaConf.create(_text(path)))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         reason = re.sub(r'\s+in "<[^"]*>",', " at", " ".join(str(error).split()))
         raise UsageError(f"{path} is not a valid YAML config: {reason}") from None
+    if not isinstance(tree, dict) and list_is:
+        return {list_is: tree}
     if not isinstance(tree, dict):
         raise UsageError(f"{path} should hold keys and values, not a list.")
     return {str(key): value for key, value in tree.items()}
@@ -47,12 +54,12 @@ class Catalog:
     """The config groups on offer: twinrun's own, and those under the user's `--config-dir`."""
 
     def __init__(self, config_dir: Path | None = None) -> None:
-        if config_dir and not any((config_dir / group).is_dir() for group in GROUPS):
+        if config_dir and not any((config_dir / group).is_dir() for group in _FOLDERS):
             raise UsageError(
                 f"--config-dir {config_dir}: put your experiments in {config_dir / 'experiment'}/NAME.yaml."
             )
-        self._own = {group: _files(paths.CONF, group) for group in GROUPS}
-        self._users = {group: _files(config_dir, group) if config_dir else {} for group in GROUPS}
+        self._own = {group: _files(paths.CONF, group) for group in _FOLDERS}
+        self._users = {group: _files(config_dir, group) if config_dir else {} for group in _FOLDERS}
         self.compose = functools.cache(self._compose)
         self.preset = functools.cache(self._preset)
 
@@ -64,10 +71,16 @@ class Catalog:
             return path
         raise UsageError(f"Unknown {group} {name!r}. {suggest(name, self._own[group] | self._users[group])}")
 
-    def experiments(self) -> dict[str, str]:
-        """Each experiment's name and description."""
-        files = self._own["experiment"] | self._users["experiment"]
-        return {name: str(_load(path).get("description", "")) for name, path in sorted(files.items())}
+    def descriptions(self, group: str) -> dict[str, str]:
+        """Of each experiment or suite, by its name."""
+        files = self._own[group] | self._users[group]
+        return {
+            name: str(_load(path, list_is="experiments").get("description", "")) for name, path in sorted(files.items())
+        }
+
+    def suite(self, name: str) -> tuple[Path, Tree]:
+        path = self._find("suite", name)
+        return path, _load(path, list_is="experiments")
 
     def _preset(self, group: str, name: str) -> Tree:
         return self.compose(((group, name),))[group]
@@ -98,5 +111,5 @@ class Catalog:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     header = "# @package _global_\n" if group == "experiment" else ""
                     with contextlib.suppress(UsageError):  # an unreadable file matters only when it is chosen
-                        copy.write_text(header + _CLOCK_TIME.sub(r'\1"\2"', read_text(path)), encoding="utf-8")
+                        copy.write_text(header + _text(path), encoding="utf-8")
             yield folder

@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -17,15 +17,18 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.config import trees
 from orchestrator.config.catalog import GROUPS, PRESET_GROUPS, Catalog
 from orchestrator.config.overrides import Override, format_value
-from orchestrator.config.schema import LAUNCH_KEYS, SIDE_KEYS, SIDES, Config, Point, Request
+from orchestrator.config.schema import LAUNCH_KEYS, SIDE_KEYS, SIDES, Config, KnownFailure, Point, Quantity, Request
 from orchestrator.config.trees import Tree
 from orchestrator.config.validate import build_config, build_side, check_key
 from orchestrator.errors import UsageError, suggest
+from orchestrator.secrets import Secrets
 
 Axes = dict[str, tuple[Any, ...]]
 
 _DEFAULTS = dataclasses.asdict(Config())
 _DELETED = object()
+_NOT_REPEATED = re.compile(r"output_dir|history|known_failure|golden\.update")
+_MAY_HOLD_SECRETS = re.compile(r"(^|\.)(args|env|setup|on_change|sbatch|srun_args|description|reason)\b")
 
 
 def _is_choice(key: str, value: Any) -> bool:
@@ -103,9 +106,15 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
     lines = [
         f"~{key}" if value is _DELETED else f"{'+' * (key == 'experiment')}{key}={format_value(value)}"
         for key, value in settings.items()
-        if key != "output_dir" and not trees.is_secret(key)
+        if not _NOT_REPEATED.match(key) and not trees.is_secret(key)
     ]
     config = build_config(tree)
+    known = config.known_failure
+    if known != KnownFailure() and not (known.reason and known.quantity):
+        raise UsageError(
+            "A known failure needs known_failure.reason, and known_failure.quantity: where the runs first differ, "
+            f"one of {', '.join(get_args(Quantity))}."
+        )
     baseline, candidate = build_side(tree, "baseline"), build_side(tree, "candidate")
     for key in settings:
         ignoring = (
@@ -157,6 +166,19 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
     return found
 
 
+def _refuse_secrets(document: Tree, given: Axes) -> None:
+    """A config is written to disk as it is, but for the variables that are named like credentials."""
+    secrets = Secrets()
+    for key, value in (*trees.flatten(document).items(), *given.items()):
+        if _MAY_HOLD_SECRETS.search(key) and not trees.is_secret(key):
+            for secret, name in secrets.names.items():
+                if secret in str(value):
+                    raise UsageError(
+                        f"{key} holds the value of {name}, which would be written to the output folder. "
+                        "Runs and commands inherit that variable: let them read it."
+                    )
+
+
 def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
     chosen = [override for override in overrides if override.key == "experiment"]
     if len(chosen) > 1:
@@ -180,6 +202,7 @@ def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
         given_train = _given(shared, catalog).get("train", {})
         document = {key: value for key, value in document.items() if key not in ("model", "data", "checkpoint")}
         document["train"] = {key: document["train"][key] for key in given_train}
+    _refuse_secrets(document, given)
     document["grid"] = {key: list(values) for key, values in swept.items()}
     names = given.get("experiment", ("run",))
     name = str(names[0]) if len(names) == 1 else "sweep"

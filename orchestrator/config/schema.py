@@ -50,6 +50,8 @@ Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**31)]
 Positive = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
 Level = Literal["exact", "rounding", "approximate"]
+# In causal order: within a step, each can only be spoiled by those before it.
+Quantity = Literal["checkpoint", "weights", "batch", "forward", "loss", "gradient", "clipping", "grad_norm", "update"]
 CheckName = Literal["weights", "batch", "outputs", "loss", "gradients", "grad_norm", "clipping", "updates", "replicas"]
 
 
@@ -293,6 +295,31 @@ class Estimating(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KnownFailure(Section):
+    reason: Text | None = None
+    quantity: Quantity | None = None
+    step: Size = 1
+    tensor: Text = "*"
+    pairs: Text = "*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Golden(Section):
+    dir: Text | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class History(Section):
+    name: Text | None = None
+    keep: Size = 14
+    every_hours: Positive = 24.0
+    on_change: list[Text] | Text = field(default_factory=list)
+    max_slowdown: Annotated[Positive, Field(ge=1)] | None = None
+    max_memory_growth: Annotated[Positive, Field(ge=1)] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config(Side):
     """One point of a launch. The keys of `Side` describe both sides; `baseline` and `candidate` overlay them."""
 
@@ -306,6 +333,10 @@ class Config(Side):
     copy_weights: bool = False
     checks: Checks = field(default_factory=Checks)
     estimate: Estimating = field(default_factory=Estimating)
+    known_failure: KnownFailure = KnownFailure()
+    golden: Golden = Golden()
+    history_dir: Text | None = None
+    history: History = field(default_factory=History)
     launcher: Launcher = field(default_factory=Launcher)
     output_dir: Text | None = None
     cache: bool | None = None  # by default, all but scripts
@@ -317,7 +348,11 @@ class Config(Side):
 SIDE_KEYS = tuple(key.name for key in dataclasses.fields(Side))
 SIDES = ("baseline", "candidate")
 # These hold for a whole launch, so a sweep cannot vary them.
-LAUNCH_KEYS = ("launcher", "output_dir", "cache", "cache_dir", "cache_max_gb", "max_pairs", "grid", "cases")
+LAUNCH_SETTINGS = (
+    *("launcher", "output_dir", "cache", "cache_dir", "cache_max_gb", "max_pairs"),
+    *("golden", "history", "history_dir"),
+)
+LAUNCH_KEYS = (*LAUNCH_SETTINGS, "grid", "cases")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -331,6 +366,7 @@ class Point:
     candidate: Side
     stated: tuple[frozenset[str], ...]  # for each side, the keys that the user set, with those of `estimate`
     overrides: tuple[str, ...]  # the command line that runs this point alone
+    group: str = ""  # its entry in a suite
 
 
 @dataclass(frozen=True, kw_only=True)

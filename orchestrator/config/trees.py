@@ -1,12 +1,10 @@
 """Nested dictionaries, addressed by dotted keys. Nothing here changes its argument."""
 
-import re
 from typing import Any
 
-Tree = dict[str, Any]
+from orchestrator.secrets import HIDDEN, is_secret_name
 
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY|AUTH)($|_)", re.IGNORECASE)
-HIDDEN = "<hidden>"
+Tree = dict[str, Any]
 
 
 def merge(base: Tree, overlay: Tree) -> Tree:
@@ -43,7 +41,7 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
 def is_secret(key: str) -> bool:
     """Whether a dotted key holds a credential: a variable under `env` that is named like one, or a hub token."""
     *parents, name = key.split(".")
-    return name == "hub_token" or (parents[-1:] == ["env"] and bool(_SECRET.search(name)))
+    return name == "hub_token" or (parents[-1:] == ["env"] and is_secret_name(name))
 
 
 def hide_secrets(tree: Tree, prefix: str = "") -> Tree:

@@ -107,3 +107,11 @@ def run_in_allocation(plan: Plan, jobs: list[Job], output: Path, listener: Liste
                 Fault("cancelled", "SLURM cancelled its step", layout.ATTEMPTS)
             )
         faults[job.run.folder] = listener.ended(job, ending.fault, ending.seconds)
+
+
+def has_jobs(output: Path) -> bool:
+    """A scheduler that does not answer may still have some."""
+    try:
+        return under_way(output) and bool(live_jobs(output, Slurm()))
+    except SlurmError:
+        return True

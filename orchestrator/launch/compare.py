@@ -1,5 +1,6 @@
 """Judges what already exists: two run folders, or two loss logs."""
 
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from orchestrator.plan.differences import default_level, recorded_differences
 from orchestrator.plan.spec import Plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
-from orchestrator.report.result import Given, PairResult, Result, to_document
+from orchestrator.report.publish import publish
+from orchestrator.report.result import Given, PairResult, Result
 from orchestrator.store import output
 
 
@@ -65,10 +67,12 @@ def compare(paths: list[Path], columns: list[str], request: Request) -> Result:
     if paths[0].resolve() == paths[1].resolve() and named[0] == named[1]:
         raise UsageError(f"Both sides are {paths[0]}. Give two runs, or two columns of one log with --column.")
     ours, theirs = (_open(path, column) for path, column in zip(paths, named, strict=True))
-    point = Given(f"{paths[0].name} against {paths[1].name}", _describe(ours), _describe(theirs))
+    asked = [word for column in columns for word in ("--column", column)]
+    command = [*request.program, "compare", *map(str, paths), *asked, *request.points[0].overrides]
+    point = Given(f"{paths[0].name} against {paths[1].name}", _describe(ours), _describe(theirs), shlex.join(command))
     pair, folder = PairResult(point, _judge(ours, theirs, request)), choose_folder(request)
     plan = Plan(name=request.name, program=request.program, launcher=request.config.launcher, points=(), runs=())
     with output.claim(folder, files.digest([repr(pair)])):
         result = Result(plan=plan, folder=folder, pairs=[pair], outcomes={}, seconds=time.monotonic() - began)
-        files.write_json(folder / output.RESULT, to_document(result))
+        publish(result)
     return result

@@ -10,13 +10,14 @@ from orchestrator.record import files
 from orchestrator.store import output
 
 
-def choose_folder(request: Request) -> Path:
+def choose_folder(request: Request, parent: Path | None = None) -> Path:
     if request.config.output_dir:
         return Path(request.config.output_dir).expanduser()
+    parent = parent or output.OUTPUTS / request.name
     try:
-        return output.new_folder(request.name)
+        return output.new_folder(parent)
     except OSError as error:
-        raise UsageError(f"Cannot make a folder under outputs/ here: {error.strerror}. Set output_dir.") from None
+        raise UsageError(f"Cannot make a folder under {parent}: {error.strerror}. Set output_dir.") from None
 
 
 def write_plan(request: Request, plan: Plan, folder: Path) -> None:

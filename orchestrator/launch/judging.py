@@ -10,6 +10,7 @@ from orchestrator.checks.noise import Sample, measure_noise
 from orchestrator.checks.scripts import resumed_unasked
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Level
+from orchestrator.launch.goldens import Goldens
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -72,16 +73,18 @@ def judge_folders(baseline: Run, candidate: Run, level: Level, checks: Checks) -
     return _judge_runs(_roles(baseline, candidate, noise), level, checks, lambda: measure_noise(baseline, noise))
 
 
-def judge_plan(plan: Plan, outcomes: dict[str, Outcome]) -> list[PairResult]:
+def judge_plan(plan: Plan, outcomes: dict[str, Outcome], *, save_goldens: bool) -> list[PairResult]:
+    goldens = Goldens(plan) if plan.occasion.golden.dir else None
+
     @functools.lru_cache(maxsize=4)
     def measured(baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:
         return measure_noise(outcomes[baseline.folder].run, [outcomes[run.folder].run for run in noise])
 
     def judge_pair(pair: Pair) -> Judgement:
         baseline, candidate, *noise = (outcomes[run.folder].run for run in (pair.baseline, pair.candidate, *pair.noise))
-        return _judge_runs(
-            _roles(baseline, candidate, noise), pair.level, pair.checks, lambda: measured(pair.baseline, pair.noise)
-        )
+        samples = functools.partial(measured, pair.baseline, pair.noise)
+        judgement = _judge_runs(_roles(baseline, candidate, noise), pair.level, pair.checks, samples)
+        return goldens.judge(pair, judgement, baseline, samples, save=save_goldens) if goldens else judgement
 
     return [
         PairResult(point, judge_pair(point) if isinstance(point, Pair) else Judgement(point.verdict, point.reason))

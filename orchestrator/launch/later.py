@@ -8,7 +8,7 @@ from rich.console import Console
 
 from orchestrator.errors import UsageError
 from orchestrator.launch import cluster
-from orchestrator.launch.pipeline import conclude
+from orchestrator.launch.conclusion import conclude
 from orchestrator.launch.runner import Runner
 from orchestrator.launchers.slurm import layout
 from orchestrator.launchers.slurm.ledger import Ledger, cancel_launch, live_jobs
@@ -21,6 +21,7 @@ from orchestrator.record.run import BadRecord, open_run
 from orchestrator.report.console import badge, plural, print_rows
 from orchestrator.report.progress import RunProgress
 from orchestrator.report.result import Result
+from orchestrator.report.words import state
 from orchestrator.store import output
 
 
@@ -67,7 +68,7 @@ def status(folder: Path, console: Console) -> str:
     plan, _ = load_plan(folder)
     if (folder / output.RESULT).exists():
         result = files.read_json(folder / output.RESULT)
-        print_rows(console, [(pair["name"], badge(pair["verdict"]), pair["reason"]) for pair in result["pairs"]])
+        print_rows(console, [(pair["name"], badge(state(pair)), pair["reason"]) for pair in result["pairs"]])
         console.print(badge(result["verdict"]), str(folder / output.RESULT), soft_wrap=True)
         return result["verdict"]
     jobs = _job_states(folder)
@@ -93,7 +94,7 @@ def _finish(plan: Plan, keys: dict[str, str], folder: Path, console: Console) ->
                     )
                 require_slurm()
                 cluster.drive(plan, jobs, folder, runner, owner=False)
-        return conclude(plan, folder, runner.outcomes, began)
+        return conclude(plan, folder, runner.outcomes, began, console)
 
 
 def collect(folder: Path, console: Console) -> Result:

@@ -1,5 +1,6 @@
 """The two things that can be done with a request: plan it, or launch it."""
 
+import dataclasses
 import time
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from rich.console import Console
 
 from orchestrator.config.schema import Config, Request
 from orchestrator.errors import UsageError
-from orchestrator.launch import cluster
+from orchestrator.launch import cluster, nights
+from orchestrator.launch.conclusion import conclude
 from orchestrator.launch.folder import choose_folder, write_plan
+from orchestrator.launch.goldens import Goldens
 from orchestrator.launch.runner import Runner
 from orchestrator.launchers.local.scheduler import run_locally
 from orchestrator.plan.build import build_plan
@@ -18,14 +21,14 @@ from orchestrator.plan.stored import save_plan
 from orchestrator.record import files
 from orchestrator.report.plan_view import show_plan
 from orchestrator.report.progress import RunProgress
-from orchestrator.report.result import Outcome, Result, to_document
+from orchestrator.report.result import Result
 from orchestrator.store import output
 from orchestrator.store.cache import Cache, default_cache_dir
 from orchestrator.store.keys import Keys
 
 
 def plan_only(request: Request, console: Console) -> None:
-    plan = build_plan(request, this_machine(request.config.launcher), fetch_weights=False)
+    plan = _planned(request, this_machine(request.config.launcher), fetch_weights=False)
     folder = choose_folder(request)
     with output.claim(folder, None):
         write_plan(request, plan, folder)
@@ -34,15 +37,6 @@ def plan_only(request: Request, console: Console) -> None:
             scripts = cluster.write_scripts(plan, list(plan.runs), folder.resolve())
             console.print(cluster.describe(plan, scripts, folder), soft_wrap=True)
     console.print("Nothing was started.")
-
-
-def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: float) -> Result:
-    from orchestrator.launch.judging import judge_plan  # imports torch
-
-    pairs = judge_plan(plan, outcomes)
-    result = Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began)
-    files.write_json(folder / output.RESULT, to_document(result))
-    return result
 
 
 def _cache(config: Config) -> Cache | None:
@@ -80,15 +74,28 @@ def _run_here(plan: Plan, runner: Runner, machine: Machine) -> None:
         runner.trim_cache()
 
 
+def _planned(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
+    plan = build_plan(request, machine, fetch_weights=fetch_weights)
+    plan = dataclasses.replace(plan, occasion=nights.occasion_of(request, plan))
+    if plan.occasion.golden.dir:
+        Goldens(plan).require_all()
+    return plan
+
+
 def launch(request: Request, console: Console) -> Result | None:
     """None for a launch that was detached."""
-    began, config = time.monotonic(), request.config
-    machine = this_machine(config.launcher)
-    plan = build_plan(request, machine, fetch_weights=True)
-    on_cluster = plan.launcher.name == "slurm"
-    if on_cluster:
+    began, machine = time.monotonic(), this_machine(request.config.launcher)
+    plan = _planned(request, machine, fetch_weights=True)
+    if plan.launcher.name == "slurm":
         cluster.check_cluster(plan)
-    fingerprints, folder = Keys(machine), choose_folder(request)
+    with nights.its_turn(request, plan.occasion) as folder:
+        return _launch_in(folder, request, plan, machine, console, began)
+
+
+def _launch_in(
+    folder: Path, request: Request, plan: Plan, machine: Machine, console: Console, began: float
+) -> Result | None:
+    config, on_cluster, fingerprints = request.config, plan.launcher.name == "slurm", Keys(machine)
     keys = {run.folder: fingerprints.key(run.spec) for run in plan.runs}
     judged = [(pair.name, pair.level, repr(pair.checks)) for pair in plan.pairs]
     with output.claim(folder, files.digest([judged, keys, plan.launcher.name])):
@@ -98,7 +105,8 @@ def launch(request: Request, console: Console) -> Result | None:
                 f"output_dir={folder} holds a result, which fresh runs would overwrite. "
                 "Choose another, or reuse its runs with cache=true."
             )
-        (folder / output.RESULT).unlink(missing_ok=True)
+        for stale in (output.RESULT, output.REPORT, output.JUNIT, output.SUMMARY):
+            (folder / stale).unlink(missing_ok=True)
         adopted = on_cluster and not finished and cluster.under_way(folder)
         if not adopted:
             write_plan(request, plan, folder)
@@ -110,4 +118,4 @@ def launch(request: Request, console: Console) -> Result | None:
                 _run_here(plan, runner, machine)
             elif not _run_on_cluster(plan, folder.resolve(), runner, console, adopted=adopted):
                 return None
-        return conclude(plan, folder, runner.outcomes, began)
+        return conclude(plan, folder, runner.outcomes, began, console)

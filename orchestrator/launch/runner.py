@@ -32,6 +32,7 @@ class Runner:
         """`keys` are by folder. With `fingerprints`, edits made while a run lasts keep it from being reused."""
         self._plan, self._folder, self._keys, self._progress = plan, folder.resolve(), keys, progress
         self._cache, self._fingerprints = cache, fingerprints
+        self._secrets = plan.secrets()
         self.outcomes: dict[str, Outcome] = {}
 
     def missing(self, *, keep_faults: bool = False) -> list[Job]:
@@ -107,6 +108,8 @@ class Runner:
     def _seal(self, job: Job, fault: Fault | None, seconds: float) -> Run:
         from orchestrator.record.collect import collect
 
+        self._secrets.hide_in(job.folder.glob(f"**/{files.LOGS}/*.log"))
+        fault = Fault(**self._secrets.hide(vars(fault))) if fault else None
         key = self._keys[job.run.folder]
         unchanged = not self._fingerprints or self._fingerprints.model_unchanged(job.run.spec)
         try:

@@ -25,13 +25,6 @@ def _kind(error: str) -> FaultKind:
     return next((kind for kind, pattern in _KINDS.items() if pattern.search(error)), "python_error")
 
 
-def tail(path: Path, size: int = 65536) -> str:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - size))
-        return file.read().decode(errors="replace")
-    return ""
-
-
 def exits_in_log(log: str) -> dict[int, int]:
     """The ranks' exit codes, from the last words of torchrun or of accelerate's one-process launcher."""
     listed = re.findall(r"rank\s*: (\d+) \(local_rank: \d+\)\s+exitcode\s*: (-?\d+)", log)
@@ -64,7 +57,7 @@ def _errors(folder: Path, world_size: int) -> list[tuple[int, dict[str, Any]]]:
 def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
     error = " ".join(report["error"].split())
     if re.fullmatch(r"SystemExit: \d+", error):  # as after a bad argument: the script has said why itself
-        said = tail(folder / files.rank_log(rank)).rpartition("Traceback (most recent call last)")[0]
+        said = files.tail(folder / files.rank_log(rank)).rpartition("Traceback (most recent call last)")[0]
         error += f", after: {' '.join(' '.join(said.splitlines()[-3:]).split())}" if said.strip() else ""
     shown = error if len(error) <= 600 else f"{error[:600]}..."
     return Fault(_kind(error), f"rank {rank} raised {shown}", files.rank_log(rank), report["traceback"])
@@ -90,6 +83,6 @@ def find_fault(folder: Path, world_size: int, exits: dict[int, int], *, killed_f
             return _died(rank, code, killed_for_memory)
     if errors:
         return _raised(folder, *errors[0])
-    log = tail(folder / files.LAUNCHER_LOG).strip() or "no message"
+    log = files.tail(folder / files.LAUNCHER_LOG).strip() or "no message"
     telling = [line for line in log.splitlines() if not re.match(r"srun: .*(task \d|Terminating|aborted)", line)]
     return Fault(_kind(log), f"the ranks could not be started: {(telling or [log])[-1]}", files.LAUNCHER_LOG)

@@ -1,6 +1,7 @@
 """Makes one plan of all the points of a launch. Equal runs are planned once."""
 
 import dataclasses
+import fnmatch
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any, Literal
 from orchestrator.config import trees
 from orchestrator.config.schema import Checks, Level, Point, Request
 from orchestrator.errors import UsageError
+from orchestrator.paths import file_name
 from orchestrator.plan import differences
 from orchestrator.plan.accounting import check_estimate_keys
 from orchestrator.plan.cluster import asks_for_gpus, check_launcher, count_nodes
@@ -20,6 +22,7 @@ from orchestrator.plan.machine import Machine
 from orchestrator.plan.rules import impossibilities, needs_cuda
 from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec, matters_to_script
 from orchestrator.record import files
+from orchestrator.secrets import HIDDEN
 
 _SAME_SIDES = (
     "The two sides are the same. Choose an experiment (+experiment=cp_equivalence; `list` shows them), "
@@ -40,7 +43,7 @@ def label(settings: dict[str, Any]) -> str:
 
     def shown(key: str, value: Any) -> str:
         if trees.is_secret(key):
-            return trees.HIDDEN
+            return HIDDEN
         if isinstance(value, list):
             return " ".join(map(str, value))
         is_path = key.lower().endswith("path") and isinstance(value, str)
@@ -158,7 +161,7 @@ class _Planner:
 
     def _run(self, spec: RunSpec, name: str, after: PlannedRun | None = None) -> PlannedRun:
         if spec.identity not in self.runs:
-            safe = re.sub(r"[^\w=,.+\-]+", "_", name, flags=re.ASCII)[:80].strip(".,")
+            safe = file_name(name)
             if spec.script:  # its {output_dir} may end up in a Hydra override, or in a list
                 safe = safe.replace("=", "-").replace(",", "_")
             self._add(spec, f"runs/{self._folders.unique(safe)}", after)
@@ -184,6 +187,9 @@ class _Planner:
         return tuple(
             self._add(_with_noise(spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}", after) for kind in kinds
         )
+
+    def _name(self, point: Point, otherwise: str) -> str:
+        return self._pair_names.unique("/".join(filter(None, (point.group, label(point.axes)))) or otherwise)
 
     def _pair(self, point: Point) -> Pair:
         sides = list(map(self._reader.read, (point.baseline, point.candidate), point.stated))
@@ -211,7 +217,7 @@ class _Planner:
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
         level = checks.level or differences.default_level(differing, ours.settings, theirs.settings)
-        name = self._pair_names.unique(label(point.axes) or point.case or _candidate_label(differing))
+        name, known = self._name(point, point.case or _candidate_label(differing)), point.config.known_failure
         baseline = self._run(ours, "baseline")
         theirs, after = _starting_from(baseline, theirs)
         return Pair(
@@ -224,7 +230,9 @@ class _Planner:
             notes=tuple(notes),
             baseline=baseline,
             candidate=self._run(theirs, name, after),
-            noise=self._noise(baseline, level, checks),
+            noise=self._noise(baseline, "rounding" if point.config.golden.dir else level, checks),
+            group=point.group,
+            known_failure=known if known.reason and fnmatch.fnmatchcase(label(point.axes), known.pairs) else None,
         )
 
     def plan(self, point: Point) -> Pair | Refused:
@@ -237,8 +245,15 @@ class _Planner:
         try:
             return self._pair(point)
         except _Refusal as refusal:
-            name = self._pair_names.unique(label(point.axes) or "pair")
-            return Refused(name=name, axes=point.axes, verdict=refusal.verdict, reason=refusal.reason)
+            # One point of a grid may not exist. A suite's entry that does not would be a test lost in silence.
+            verdict = "error" if point.group and not point.axes else refusal.verdict
+            return Refused(
+                name=self._name(point, "pair"),
+                axes=point.axes,
+                verdict=verdict,
+                reason=refusal.reason,
+                group=point.group,
+            )
 
 
 def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:

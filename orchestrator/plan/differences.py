@@ -1,12 +1,15 @@
 """What differs between the two sides, and what follows from that."""
 
+import dataclasses
 import re
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config import trees
 from orchestrator.config.schema import Level, Side
 from orchestrator.plan.layout import legs
 from orchestrator.plan.spec import RunSpec
+from orchestrator.secrets import HIDDEN
 
 Settings = dict[str, Any]  # as in a run's spec.json
 Differences = dict[str, tuple[Any, Any]]
@@ -48,7 +51,7 @@ def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
 def recorded_differences(baseline: Settings, candidate: Settings) -> Differences:
     ours, theirs = _keys(baseline), _keys(candidate)
     return {
-        key: (trees.HIDDEN, trees.HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
+        key: (HIDDEN, HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
         for key in ours | theirs
         if ours.get(key) != theirs.get(key) and not _TRANSLATED.fullmatch(key)
     }
@@ -89,3 +92,12 @@ def draw_same_masks(baseline: Side, candidate: Side) -> bool:
         return layout.data_ranks, layout.tp, layout.cp, layout.ep, train.grad_accum, *kernels
 
     return len({draws(leg) for side in (baseline, candidate) for leg, _ in legs(side)}) == 1
+
+
+def described(settings: Settings) -> dict[str, Any]:
+    """What a run was asked, free of this machine's paths, and of defaults, to which a later release may add."""
+    defaults = trees.flatten(dataclasses.asdict(Side()))
+    found = _keys(settings) | {"data.digest": settings["data_digest"], "stop_at": settings["stop_at"]}
+    for key in ("recipe.path", "data.path", "model.path"):
+        found[key] = Path(found[key]).name if found[key] and Path(found[key]).is_absolute() else found[key]
+    return {key: value for key, value in found.items() if value != defaults.get(key)}

@@ -32,6 +32,12 @@ class Interpreter:
     stdlib: str
     packages: dict[str, str]  # the `__init__.py` of each library that is installed
 
+    @functools.cached_property
+    def versions(self) -> dict[str, str]:
+        """Of Python and every installed distribution, since a change in any may matter."""
+        found = (path.stem.rpartition("-") for entry in reversed(self.path) for path in Path(entry).glob("*.dist-info"))
+        return {"python": self.version.split()[0]} | {name.lower(): version for name, _, version in found}
+
     def _source(self, package: str, file: str) -> Path:
         return Path(self.packages[package]).parent / file
 

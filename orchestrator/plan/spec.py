@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from orchestrator import paths
 from orchestrator.config import trees
-from orchestrator.config.schema import Checks, Launcher, Level, Side
+from orchestrator.config.schema import Checks, Golden, History, KnownFailure, Launcher, Level, Side
 from orchestrator.plan.architecture import Architecture
 from orchestrator.plan.documents import Documents
 from orchestrator.plan.interpreter import Interpreter
 from orchestrator.plan.layout import fsdp1_strategy, reshards
 from orchestrator.plan.model import ModelSource
 from orchestrator.record import files
+from orchestrator.secrets import Secrets
 
 Device = Literal["cpu", "cuda"]
 
@@ -165,6 +166,8 @@ class Pair:
     baseline: PlannedRun
     candidate: PlannedRun
     noise: tuple[PlannedRun, ...]
+    group: str = ""
+    known_failure: KnownFailure | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +178,19 @@ class Refused:
     axes: dict[str, Any]
     verdict: Literal["skipped", "error"]
     reason: str
+    group: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occasion:
+    """When and on what code a launch began, and what it is to be set beside. Its paths are absolute."""
+
+    started: str = ""  # in UTC, as ISO 8601
+    working_folder: str = ""
+    code: dict[str, str] = dataclasses.field(default_factory=dict)  # commits, scripts' digests, and versions
+    series: str | None = None  # its folder in a history
+    history: History = dataclasses.field(default_factory=History)
+    golden: Golden = dataclasses.field(default_factory=Golden)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,6 +200,10 @@ class Plan:
     launcher: Launcher
     points: tuple[Pair | Refused, ...]
     runs: tuple[PlannedRun, ...]
+    occasion: Occasion = dataclasses.field(default_factory=Occasion)
+
+    def secrets(self) -> Secrets:
+        return Secrets(run.spec.side.env for run in self.runs)
 
     @property
     def pairs(self) -> list[Pair]:

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config import trees
-from orchestrator.config.schema import SIDES, Checks, Launcher, Level
+from orchestrator.config.schema import SIDES, Checks, KnownFailure, Launcher, Level
 from orchestrator.errors import UsageError
-from orchestrator.plan.spec import Pair, Plan, PlannedRun, Refused, RunSpec
+from orchestrator.plan.spec import Occasion, Pair, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
 
 FORMAT_VERSION = 1
@@ -37,6 +37,8 @@ class _Pair:
     baseline: str
     candidate: str
     noise: tuple[str, ...]
+    group: str
+    known_failure: KnownFailure | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class _Document:
     launcher: Launcher
     runs: list[_Run]
     points: list[_Pair | Refused]
+    occasion: Occasion
 
 
 def _stored_run(run: PlannedRun, key: str) -> _Run:
@@ -68,7 +71,13 @@ def _stored_point(point: Pair | Refused) -> _Pair | Refused:
 def save_plan(folder: Path, plan: Plan, keys: dict[str, str]) -> None:
     runs = [_stored_run(run, keys[run.folder]) for run in plan.runs]
     document = _Document(
-        FORMAT_VERSION, plan.name, plan.program, plan.launcher, runs, list(map(_stored_point, plan.points))
+        FORMAT_VERSION,
+        plan.name,
+        plan.program,
+        plan.launcher,
+        runs,
+        list(map(_stored_point, plan.points)),
+        plan.occasion,
     )
     files.write_bytes(folder / FILE, TypeAdapter(_Document).dump_json(document))
 
@@ -105,5 +114,6 @@ def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
         launcher=document.launcher,
         points=tuple(map(point, document.points)),
         runs=tuple(runs.values()),
+        occasion=document.occasion,
     )
     return plan, {run.folder: run.key for run in document.runs}

@@ -1,5 +1,6 @@
 """The names in a run folder, and writes that leave either a whole file or none."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -89,3 +90,10 @@ def file_digest(path: Path) -> str:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def tail(path: Path, size: int = 65536) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read().decode(errors="replace")
+    return ""

@@ -71,6 +71,10 @@ class Run:
     def first_random_draw(self) -> str:
         return self.observed[0]["first_random_module"] or "the script's own code"
 
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**self.observed[0]["versions"], "hardware": self.observed[0]["hardware"]} if self.observed else {}
+
     def most(self, fact: str) -> float | None:
         """Over the ranks."""
         return max((rank[fact] for rank in self.observed), default=None)

@@ -32,3 +32,9 @@ def read_file(path: Path) -> Step:
 
 def read_step(folder: Path, step: int) -> Step:
     return read_file(folder / files.probe_step(step))
+
+
+def fold(sketches: torch.Tensor, width: int) -> torch.Tensor:
+    """Adds buckets together. What comes out is a coarser sketch of the same tensors."""
+    padded = torch.nn.functional.pad(sketches, (0, -sketches.shape[1] % width))
+    return padded.unflatten(1, (padded.shape[1] // width, width)).sum(1)

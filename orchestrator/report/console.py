@@ -7,7 +7,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_STYLES = {"pass": "green", "fail": "red", "error": "yellow", "skipped": "dim", "not_checked": "dim", "pending": "blue"}
+_STYLES = {
+    "pass": "green",
+    "fail": "red",
+    "error": "yellow",
+    "skipped": "dim",
+    "not_checked": "dim",
+    "pending": "blue",
+    "known failure": "magenta",
+}
 
 
 class _Console(Console):

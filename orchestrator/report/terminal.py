@@ -1,106 +1,77 @@
 """The verdict, as the terminal shows it."""
 
-import os
 import textwrap
-from collections import Counter
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.checks.patterns import percent
-from orchestrator.checks.verdict import Check
-from orchestrator.plan.footprint import rank_memory
-from orchestrator.plan.spec import Pair
-from orchestrator.report.console import badge, print_rows, size
-from orchestrator.report.result import PairResult, Result
+from orchestrator.report import words
+from orchestrator.report.console import badge, print_rows
+from orchestrator.report.result import Result, to_document
+from orchestrator.report.words import Document
+from orchestrator.store import output
 
 _MOST_DETAILED = 5
 
 
-def _check_summary(check: Check, pair_failed: bool) -> str:
-    if check.name == "loss" and pair_failed and check.details.get("within_2_percent"):
-        return f"{check.summary}; the usual 2% rule would have passed this pair"
-    return check.summary
-
-
-def _advice(result: Result, pair: PairResult) -> list[str]:
-    judgement, point = pair.judgement, pair.point
-    lines = [f"- {line}" for line in (*judgement.diagnosis[1:], *judgement.notes)]
-    if not isinstance(point, Pair):
-        return lines
-    for planned in (point.baseline, point.candidate, *point.noise):
-        if fault := result.outcomes[planned.folder].run.fault:
-            lines += fault.traceback.splitlines()[-12:]
-            lines.append(f"Log: {os.path.normpath(result.folder / planned.folder / (fault.log or ''))}")
-            break
-    if command := result.fp32_command(pair):
-        lines += ["Low precision makes this check weak. For a sharp one, repeat the pair in fp32:", f"  {command}"]
-    if judgement.verdict != "pass" and len(result.pairs) > 1:
-        lines.append(f"Repeat: {result.command(point)}")
+def _advice(pair: Document, notes: tuple[str, ...], folder: Path, *, alone: bool) -> list[str]:
+    lines = [f"- {line}" for line in (*words.explanation(pair), *notes)]
+    if found := words.fault_of(pair):
+        lines += [*found[1]["traceback"].splitlines()[-12:], f"Log: {folder / found[0]}"]
+    if pair.get("fp32_command"):
+        lines += [
+            "Low precision makes this check weak. For a sharp one, repeat the pair in fp32:",
+            f"  {pair['fp32_command']}",
+        ]
+    if pair["verdict"] != "pass" and not alone:
+        lines.append(f"Repeat: {pair['command']}")
     return lines
 
 
-def _memory(result: Result, pair: Pair) -> str:
-    sides = []
-    for side, planned in (("baseline", pair.baseline), ("candidate", pair.candidate)):
-        peak, estimate = result.outcomes[planned.folder].run.most("peak_memory_bytes"), rank_memory(planned.spec)
-        sides.append(f"{side} {size(peak or 0)}" + (f" (tensors estimated at {size(estimate)})" if estimate else ""))
-    of = "tensors" if pair.baseline.spec.device == "cuda" else "whole process"
-    return f"peak memory of a rank's {of}: {', '.join(sides)}"
-
-
-def _show_pair(console: Console, result: Result, pair: PairResult, *, checks: bool) -> None:
-    judgement = pair.judgement
+def _show_pair(console: Console, result: Result, pair: Document) -> None:
+    alone = len(result.pairs) == 1
+    notes = next((one.judgement.notes for one in result.pairs if one.point.name == pair["name"]), ())
     console.print()
-    console.print(badge(judgement.verdict) + Text(f" {pair.point.name}: {judgement.reason}", style="not bold default"))
-    if advice := _advice(result, pair):
+    console.print(badge(words.state(pair)) + Text(f" {pair['name']}: {pair['reason']}", style="not bold default"))
+    if advice := _advice(pair, notes, result.folder, alone=alone):
         console.print(textwrap.indent("\n".join(advice), "  "), soft_wrap=True)
-    if checks and judgement.checks:
+    if alone and pair["checks"]:
         console.print()
-        failed = judgement.verdict == "fail"
         print_rows(
-            console, [(check.name, badge(check.verdict), _check_summary(check, failed)) for check in judgement.checks]
+            console,
+            [(check["name"], badge(check["verdict"]), words.check_summary(pair, check)) for check in pair["checks"]],
         )
-        if isinstance(pair.point, Pair):
-            console.print(f"\n  {_memory(result, pair.point)}", soft_wrap=True)
+        if memory := words.memory_line(pair):
+            console.print(f"\n  {memory}", soft_wrap=True)
 
 
-def _short_reason(pair: PairResult) -> str:
-    sensitivity = pair.judgement.sensitivity
-    if pair.judgement.verdict != "pass" or not sensitivity or not sensitivity.worst_tensor:
-        return pair.judgement.reason
-    weak = " (weak)" if sensitivity.weak else ""
-    return f"a gradient error above {percent(sensitivity.worst_tensor)} at step 1 would have been caught{weak}"
-
-
-def _show_sweep(console: Console, result: Result) -> None:
-    notable = [
-        pair for pair in result.pairs if pair.judgement.verdict in ("fail", "error") and isinstance(pair.point, Pair)
-    ]
-    notable += [pair for pair in result.pairs if pair.judgement.verdict == "pass" and result.fp32_command(pair)][:1]
+def _show_sweep(console: Console, result: Result, document: Document) -> None:
+    ran = [pair for pair in words.by_urgency(document) if pair["baseline"]]
+    notable = [pair for pair in ran if words.needs_a_look(pair) or words.pair_history(pair)]
+    notable += [pair for pair in ran if pair["fp32_command"] and pair not in notable][:1]
     for pair in notable[:_MOST_DETAILED]:
-        _show_pair(console, result, pair, checks=False)
+        _show_pair(console, result, pair)
     console.print()
     rows: list[tuple[Text | str, ...]] = [("pair", "verdict", "loss alone", "reason")]
-    for pair in result.pairs:
-        loss = next((check.verdict for check in pair.judgement.checks if check.name == "loss"), "")
-        rows.append((pair.point.name, badge(pair.judgement.verdict), loss, _short_reason(pair)))
+    for pair in document["pairs"]:
+        loss = next((check["verdict"] for check in pair["checks"] if check["name"] == "loss"), "")
+        rows.append((pair["name"], badge(words.state(pair)), loss, words.short_reason(pair)))
     print_rows(console, rows)
-    if common := result.common_to_failures():
-        shared = "; ".join(f"{key}={' or '.join(map(str, values))}" for key, values in common.items())
-        console.print(f"\nThe failures have in common: {shared}", soft_wrap=True)
+    if common := words.common_line(document):
+        console.print(f"\n{common}", soft_wrap=True)
 
 
 def show_result(console: Console, result: Result) -> None:
+    document = to_document(result)
     if len(result.pairs) == 1:
-        _show_pair(console, result, result.pairs[0], checks=True)
+        _show_pair(console, result, document["pairs"][0])
     else:
-        _show_sweep(console, result)
-    counts = Counter(pair.judgement.verdict for pair in result.pairs)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
-    reused = f", {sum(outcome.cached for outcome in result.outcomes.values())} of {len(result.outcomes)} runs reused"
-    summary = (
-        f" ({tally}) in {result.seconds:.1f} s{reused if result.outcomes else ''}: {result.folder / 'result.json'}"
-    )
+        _show_sweep(console, result, document)
     console.print()
+    for line in words.night_lines(document):
+        console.print(f"History: {line}", soft_wrap=True)
+    reused = f", {sum(outcome.cached for outcome in result.outcomes.values())} of {len(result.outcomes)} runs reused"
+    took = f"{result.seconds:.1f} s{reused if result.outcomes else ''}"
+    summary = f" ({words.tally(document)}) in {took}: {result.folder / output.REPORT}"
     console.print(badge(result.verdict) + Text(summary, style="not bold default"), soft_wrap=True)

@@ -13,15 +13,17 @@ from orchestrator.errors import UsageError
 from orchestrator.record import files
 
 RESULT = "result.json"
+REPORT, JUNIT, SUMMARY = "report.html", "junit.xml", "summary.md"
+OUTPUTS = Path("outputs")
 CONFIG = "config.yaml"
 RUNS = "runs"
 _PLANNED = (files.SPEC, files.ACCELERATE_CONFIG, files.COMMAND, files.DOCUMENTS)
 _LOCK = ".twinrun.lock"
-_OURS = (RESULT, CONFIG, RUNS, "plan.json", "slurm", "report.html", "junit.xml", "summary.md")
+_OURS = (RESULT, CONFIG, RUNS, "plan.json", "slurm", REPORT, JUNIT, SUMMARY)
 
 
-def new_folder(name: str) -> Path:
-    stem = Path("outputs", name, time.strftime("%Y-%m-%d_%H-%M-%S"))
+def new_folder(parent: Path) -> Path:
+    stem = parent / time.strftime("%Y-%m-%d_%H-%M-%S")
     stem.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = stem if number == 1 else stem.with_name(f"{stem.name}_{number}")

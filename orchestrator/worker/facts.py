@@ -1,11 +1,14 @@
 """What a rank was seen to do. Nothing here reads what it was asked to do."""
 
+import contextlib
 import platform
+import re
 import resource
 import statistics
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,6 +81,15 @@ def _describe(model: ModelView) -> dict[str, Any]:
     }
 
 
+def _hardware() -> str:
+    if torch.cuda.is_initialized():
+        return torch.cuda.get_device_name()
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return f"{found[1]} ({torch.backends.cpu.get_cpu_capability()})"
+    return platform.machine()
+
+
 def _plain(setting: Any) -> str:
     numbers = setting if isinstance(setting, tuple | list) else [setting]
     return "/".join("none" if number is None else f"{float(number):g}" for number in numbers)
@@ -120,8 +132,10 @@ class Facts:
 
     def model(self, model: ModelView) -> None:
         self._model |= _describe(model)
-        self._first_buffers = buffer_sketches(model)
         self._step_began = time.perf_counter()
+
+    def before_training(self, model: ModelView) -> None:
+        self._first_buffers = buffer_sketches(model)
 
     def after_step(self, model: ModelView, optimizer: torch.optim.Optimizer) -> None:
         self._buffers = buffer_sketches(model)
@@ -173,6 +187,7 @@ class Facts:
             "compiled_graphs": compiled_graphs.graphs_compiled(),
             "inductor": compiled_graphs.inductor_ran(),
             "versions": {"python": platform.python_version(), **versions},
+            "hardware": _hardware(),
             "paths": {"python": sys.executable, **{name: library.__path__[0] for name, library in libraries.items()}},
             **self.draws.summary(),
             "loss_digest": self.loss_digest,

@@ -135,6 +135,8 @@ class Tracker:
             self._entry, self._known = module, 0
             self._recorder = Recorder(self._model, self._folder, self._rank) if self._spec["probe"] else None
             self._take_initial_weights(self._model)
+            if self._is_script:
+                self.facts.before_training(self._model)
             self.facts.model(self._model)
         elif not known:
             self._model.add_model(outermost(module))

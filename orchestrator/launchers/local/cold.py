@@ -4,7 +4,7 @@ import subprocess
 import uuid
 
 from orchestrator.launchers import Job
-from orchestrator.launchers.faults import exits_in_log, tail
+from orchestrator.launchers.faults import exits_in_log
 from orchestrator.launchers.reaper import kill_marked
 from orchestrator.plan.command import accelerate_launch, launch_arguments
 from orchestrator.record import files
@@ -30,7 +30,7 @@ class ColdRun:
         return None if code is None else code == 0
 
     def exits(self) -> dict[int, int]:
-        return exits_in_log(tail(self._log))
+        return exits_in_log(files.tail(self._log))
 
     def stop(self) -> None:
         # torchrun gives each rank a session of its own, so killing the launcher's group would miss them.

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from orchestrator.config.schema import Launcher
 from orchestrator.launchers import Job, Listener, not_started
-from orchestrator.launchers.faults import tail
 from orchestrator.launchers.slurm import batches, layout
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, live_jobs
 from orchestrator.launchers.slurm.scheduler_calls import Queued, Slurm, SlurmError
 from orchestrator.launchers.watch import step_reached
+from orchestrator.record.files import tail
 from orchestrator.record.run import Fault, FaultKind
 
 _UNREACHABLE_FOR = 1800.0  # seconds for which the scheduler may fail to answer

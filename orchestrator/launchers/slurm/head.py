@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from orchestrator.config.schema import Launcher
-from orchestrator.launchers.faults import exits_in_log, find_fault, tail
+from orchestrator.launchers.faults import exits_in_log, find_fault
 from orchestrator.launchers.slurm import layout
 from orchestrator.launchers.slurm.node import CHANGED
 from orchestrator.launchers.watch import Watch
@@ -43,7 +43,7 @@ class Head:
 
     def _failure(self, attempt: Path, task: layout.Task) -> Fault:
         time.sleep(_SETTLE)
-        log = tail(attempt / files.LAUNCHER_LOG)
+        log = files.tail(attempt / files.LAUNCHER_LOG)
         if found := re.search(f"{CHANGED}(.*)", log):
             return Fault("changed", f"{found[1]} has changed since the launch was submitted", files.LAUNCHER_LOG)
         if _OUT_OF_MEMORY.search(log):

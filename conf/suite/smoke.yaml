@@ -1,0 +1,19 @@
+description: The main features on tiny models, in about a minute
+overrides:
+  train.steps: 4
+experiments:
+  - cp_equivalence
+  - fsdp_equivalence
+  - hsdp_equivalence
+  - tp_equivalence
+  - ep_equivalence
+  - grad_accum_equivalence
+  - activation_checkpointing
+  - fp8_equivalence
+  - name: cp_left_padding
+    experiment: cp_equivalence
+    overrides:
+      data.padding: left
+    known_failure:
+      reason: accelerate drops the attention mask under cp
+      quantity: forward

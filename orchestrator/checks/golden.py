@@ -1,0 +1,25 @@
+"""Judges a baseline against its golden, with the noise that the baseline has today."""
+
+from orchestrator.checks.judge import Case, judge
+from orchestrator.checks.noise import Sample
+from orchestrator.checks.verdict import Check
+from orchestrator.config.schema import Checks
+from orchestrator.record.run import Run
+
+
+def _reworded(text: str) -> str:
+    return text.replace("baseline", "golden").replace("candidate", "new run")
+
+
+def check_golden(golden: Run, baseline: Run, samples: list[Sample], settings: Checks, changed: list[str]) -> Check:
+    found = judge(Case(golden, baseline, samples, "rounding", Checks(noise=settings.noise, require=settings.require)))
+    since = f"since the golden: {'; '.join(changed)}" if changed else "the golden has the same versions and hardware"
+    details = {"changed": changed}
+    if found.verdict == "pass":
+        return Check("golden", "pass", f"the baseline agrees with its golden within rounding; {since}", details)
+    if found.verdict != "fail":
+        return Check("golden", "error", f"against its golden: {_reworded(found.reason).rstrip('.')}", details)
+    first = found.first_divergence
+    findings = [_reworded(line) for line in found.diagnosis if not line.startswith("likely cause")]
+    where = f"step {first.step}, {first.quantity}: " if first else ""
+    return Check("golden", "fail", f"{where}{findings[0]}", details, first, (*findings, since))

@@ -1,0 +1,100 @@
+"""A suite: a list of experiments and grids that become one launch."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator.config import trees
+from orchestrator.config.catalog import Catalog
+from orchestrator.config.overrides import Override, parse_overrides
+from orchestrator.config.request import build_request
+from orchestrator.config.schema import LAUNCH_KEYS, LAUNCH_SETTINGS, Request
+from orchestrator.errors import UsageError, suggest
+
+
+def _known_keys(tree: Any, known: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(tree, dict):
+        raise UsageError(f"{tree!r} should be an experiment's name, or hold keys: {', '.join(known)}.")
+    for key in tree.keys() - set(known):
+        raise UsageError(f"Unknown key {key}. {suggest(str(key), known)}")
+    return {key: value for key, value in tree.items() if value is not None}
+
+
+def _overrides(given: Any) -> list[Override]:
+    if isinstance(given, dict):
+        return [Override(key, (value,)) for key, value in trees.flatten(given).items()]
+    if not (isinstance(given, list) and all(isinstance(line, str) for line in given)):
+        raise UsageError("overrides should be keys with values, or a list of KEY=VALUE.")
+    return parse_overrides(given, multirun=True)
+
+
+def _grid(given: Any) -> list[Override]:
+    axes: dict[str, Any] = trees.flatten(given) if isinstance(given, dict) else {"grid": None}
+    for key, values in axes.items():
+        if not (isinstance(values, list) and values):
+            raise UsageError(f"{key} should be a list of values in a grid, such as [1, 2].")
+    return [Override(key, tuple(values)) for key, values in axes.items()]
+
+
+def _entry(entry: Any) -> tuple[str, list[Override]]:
+    fields = {"experiment": entry} if isinstance(entry, str) else entry
+    fields = _known_keys(fields, ("name", "experiment", "overrides", "grid", "known_failure"))
+    own = [*_overrides(fields.get("overrides", [])), *_grid(fields.get("grid", {}))]
+    for override in own:
+        if override.key.partition(".")[0] in LAUNCH_KEYS:
+            raise UsageError(f"{override.key} holds for a whole launch. Put it in the suite's own overrides.")
+    if "known_failure" in fields:
+        known = fields["known_failure"]
+        own += _overrides({"known_failure": known if isinstance(known, dict) else {"reason": known}})
+    if not (name := fields.get("name") or fields.get("experiment")):
+        raise UsageError("It needs an experiment or a name.")
+    chosen = [Override("experiment", (fields["experiment"],))] if "experiment" in fields else []
+    return str(name), [*chosen, *own]
+
+
+def _requests(suite: dict[str, Any], given: Sequence[Override], catalog: Catalog) -> dict[str, Request]:
+    fields, found = _known_keys(suite, ("description", "overrides", "experiments")), dict[str, Request]()
+    shared = [Override("cache", (False,)), *_overrides(fields.get("overrides", []))]
+    if not (isinstance(fields.get("experiments"), list) and fields["experiments"]):
+        raise UsageError("It lists no experiments.")
+    for number, entry in enumerate(fields["experiments"], start=1):
+        try:
+            name, own = _entry(entry)
+            if name in found:
+                raise UsageError(f"Another is called {name} too. Give it a name of its own.")
+            found[name] = build_request([*shared, *own, *given], catalog)
+        except UsageError as error:
+            raise UsageError(f"entry {number}: {error}") from None
+    return found
+
+
+def build_suite(overrides: Sequence[Override], catalog: Catalog) -> Request:
+    """The command line's keys hold for every entry, and win."""
+    names = [value for override in overrides if override.key == "suite" for value in override.values]
+    if len(names) != 1 or any(override.key == "experiment" for override in overrides):
+        raise UsageError("A launch is one suite, with no +experiment beside it.")
+    path, suite = catalog.suite(str(names[0]))
+    try:
+        requests = _requests(suite, [override for override in overrides if override.key != "suite"], catalog)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    points = tuple(
+        dataclasses.replace(point, group=name) for name, request in requests.items() for point in request.points
+    )
+    config = points[0].config
+    for key in LAUNCH_SETTINGS:
+        if any(getattr(request.config, key) != getattr(config, key) for request in requests.values()):
+            raise UsageError(f"{path}: its experiments differ in {key}. Set that in the suite's own overrides.")
+    if config.cache is not False:
+        raise UsageError("A suite always runs fresh. Leave cache out.")
+    if len(points) > config.max_pairs:
+        raise UsageError(
+            f"This suite has {len(points):,} pairs, over the limit of {config.max_pairs:,}. Raise max_pairs."
+        )
+    document = {"suite": str(names[0]), "experiments": {name: request.document for name, request in requests.items()}}
+    return Request(name=str(names[0]), points=points, document=document)
+
+
+def build_launch(overrides: Sequence[Override], catalog: Catalog) -> Request:
+    is_suite = any(override.key == "suite" for override in overrides)
+    return (build_suite if is_suite else build_request)(overrides, catalog)

@@ -1,0 +1,84 @@
+"""A launch's goldens: one for each different baseline."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.checks.trend import what_changed
+from orchestrator.checks.verdict import Check, Judgement, with_checks
+from orchestrator.errors import UsageError
+from orchestrator.paths import file_name
+from orchestrator.plan.spec import Pair, Plan
+from orchestrator.record.run import BadRecord, Run
+from orchestrator.store.goldens import SUFFIX, GoldenFile, golden_config, read_goldens, save_golden, unpack
+
+if TYPE_CHECKING:
+    from orchestrator.checks.noise import Sample
+
+
+class Goldens:
+    def __init__(self, plan: Plan) -> None:
+        assert plan.occasion.golden.dir
+        self._plan, self._folder = plan, Path(plan.occasion.golden.dir)
+        self._files = read_goldens(self._folder)
+        self._checks: dict[str, Check] = {}
+
+    def _of(self, config: dict[str, Any]) -> GoldenFile | None:
+        return next((golden for golden in self._files if golden.config == config), None)
+
+    def _named(self, pair: Pair) -> Path:
+        return self._folder / f"{file_name(pair.name if pair.group else f'{self._plan.name}_{pair.name}')}{SUFFIX}"
+
+    def _lack(self, pair: Pair, config: dict[str, Any]) -> str:
+        others = [golden for golden in self._files if golden.path == self._named(pair) or len(self._files) == 1]
+        if others:
+            return f"{others[0].path} is from another config ({'; '.join(what_changed(others[0].config, config)[:4])})"
+        return f"{self._folder} has no golden of the baseline of {pair.name}"
+
+    def require_all(self) -> None:
+        for pair in self._plan.pairs:
+            if not pair.checks.probe:
+                raise UsageError("A golden is the probe's record, so golden.dir needs checks.probe=true.")
+            config = golden_config(pair.baseline.spec.settings)
+            if not (self._plan.occasion.golden.update or self._of(config)):
+                raise UsageError(f"{self._lack(pair, config)}. To save one, add golden.update=true.")
+
+    def _save(self, pair: Pair, baseline: Run, facts: dict[str, Any]) -> Check:
+        """In place of the one of its config or name, unless another baseline of this launch has that."""
+        config, named = golden_config(baseline.spec), self._named(pair)
+        needed = [golden_config(other.baseline.spec.settings) for other in self._plan.pairs]
+        taken = {golden.path for golden in self._files if golden.config in needed}
+        free = (named.with_stem(f"{named.stem}-{number}") if number > 1 else named for number in itertools.count(1))
+        path = found.path if (found := self._of(config)) else next(path for path in free if path not in taken)
+        save_golden(path, baseline, facts)
+        self._files = [*(golden for golden in self._files if golden.path != path), GoldenFile(path, config, facts)]
+        return Check("golden", "not_checked", f"saved as {path}")
+
+    def _check(self, pair: Pair, baseline: Run, noise: Callable[[], list["Sample"]], *, save: bool) -> Check:
+        from orchestrator.checks.golden import check_golden  # imports torch
+
+        config, facts = golden_config(baseline.spec), self._plan.occasion.code | baseline.environment
+        try:
+            if save:
+                return self._save(pair, baseline, facts)
+            if (golden := self._of(config)) is None:
+                return Check("golden", "error", self._lack(pair, config))
+            with tempfile.TemporaryDirectory() as folder:
+                return check_golden(
+                    unpack(golden, Path(folder)), baseline, noise(), pair.checks, what_changed(golden.facts, facts)
+                )
+        except (BadRecord, OSError) as error:
+            return Check("golden", "error", str(error))
+
+    def judge(
+        self, pair: Pair, judgement: Judgement, baseline: Run, noise: Callable[[], list["Sample"]], *, save: bool
+    ) -> Judgement:
+        """A pair with no verdict says nothing of its baseline."""
+        if judgement.verdict not in ("pass", "fail"):
+            return judgement
+        if pair.baseline.folder not in self._checks:
+            self._checks[pair.baseline.folder] = self._check(pair, baseline, noise, save=save)
+        check = self._checks[pair.baseline.folder]
+        return with_checks(judgement, [check], "they differ from the golden at " if check.verdict == "fail" else "")

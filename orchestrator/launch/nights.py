@@ -1,0 +1,165 @@
+"""A launch's part in a history: it waits its turn, is set beside earlier nights, and tells of changes."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checks.trend import check_costs, find_trend, missed_between, past_of
+from orchestrator.checks.verdict import with_checks
+from orchestrator.config.schema import SIDES, History, Request
+from orchestrator.errors import UsageError
+from orchestrator.launch import cluster
+from orchestrator.launch.folder import choose_folder
+from orchestrator.paths import file_name
+from orchestrator.plan.differences import described
+from orchestrator.plan.spec import Occasion, Pair, Plan
+from orchestrator.record.night import Night, PairNight
+from orchestrator.report.result import PairResult, Past, Result
+from orchestrator.store import output
+from orchestrator.store.commits import code_versions
+from orchestrator.store.history import Series
+
+_COSTS = ("step_seconds", "peak_memory_bytes")
+_SHOWN_NIGHTS = 30
+_COMMAND_TIMEOUT = 300
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def occasion_of(request: Request, plan: Plan) -> Occasion:
+    config, history, golden = request.config, request.config.history, request.config.golden
+    if history != History() and not config.history_dir:
+        raise UsageError("The keys under history need history_dir.")
+    if golden.update and not golden.dir:
+        raise UsageError("golden.update needs golden.dir.")
+    try:
+        command = shlex.split(history.on_change) if isinstance(history.on_change, str) else history.on_change
+    except ValueError as error:
+        raise UsageError(f"history.on_change: {error}. Close the quote, or give a list.") from None
+    name = history.name or request.name
+    return Occasion(
+        started=datetime.now(UTC).isoformat(timespec="microseconds"),
+        working_folder=str(Path.cwd()),
+        code=code_versions(plan),
+        series=str(Path(_absolute(config.history_dir), file_name(name))) if config.history_dir else None,
+        history=dataclasses.replace(history, name=name, on_change=command),
+        golden=dataclasses.replace(golden, dir=_absolute(golden.dir) if golden.dir else None),
+    )
+
+
+@contextlib.contextmanager
+def its_turn(request: Request, occasion: Occasion) -> Iterator[Path]:
+    """Yields the launch's folder."""
+    if occasion.series is None:
+        yield choose_folder(request)
+        return
+    series, own = Series(Path(occasion.series)), request.config.output_dir
+
+    def goes_on(last: Path) -> bool:
+        taken_over = own and Path(own).expanduser().resolve() == last
+        return not (taken_over or (last / output.RESULT).exists()) and (output.in_use(last) or cluster.has_jobs(last))
+
+    with series.alone(lambda last: last.is_dir() and goes_on(last)) as announce:
+        folder = choose_folder(request, series.launches)
+        announce(folder)
+        yield folder
+
+
+def _pair_night(result: Result, pair: PairResult) -> PairNight:
+    costs: dict[str, float] = {}
+    facts: dict[str, Any] = {}
+    hardware = set()
+    if isinstance(point := pair.point, Pair):
+        planned = dict(zip(SIDES, (point.baseline, point.candidate), strict=True))
+        runs = {side: result.outcomes[run.folder].run for side, run in planned.items()}
+        if all(run.observed for run in runs.values()):
+            costs = {f"{side}.{fact}": run.most(fact) or 0.0 for side, run in runs.items() for fact in _COSTS}
+        ours, theirs = (described(run.spec.settings) for run in planned.values())
+        hardware = {run.environment["hardware"] for run in runs.values() if run.observed}
+        facts = {key: value for key, value in ours.items() if theirs.get(key) == value}
+        for side, own in zip(SIDES, (ours, theirs), strict=True):
+            facts |= {f"{side}.{key}": value for key, value in own.items() if key not in facts}
+    over = any(
+        check.name in ("step_time", "peak_memory") and check.verdict == "fail" for check in pair.judgement.checks
+    )
+    hidden = result.plan.secrets().hide({"reason": pair.judgement.reason, "facts": facts})
+    return PairNight(state=pair.state, costs=costs, over_limit=over, hardware=" and ".join(sorted(hardware)), **hidden)
+
+
+def _beside(result: Result, earlier: list[Night]) -> tuple[Result, Night]:
+    occasion, pairs = result.plan.occasion, []
+    pasts = [past_of(pair.point.name, len(result.pairs) == 1, earlier) for pair in result.pairs]
+    for pair, past in zip(result.pairs, pasts, strict=True):
+        checks = check_costs(_pair_night(result, pair).costs, past, occasion.history) if pair.state == "pass" else []
+        pairs.append(dataclasses.replace(pair, judgement=with_checks(pair.judgement, checks, "")))
+    result = dataclasses.replace(result, pairs=pairs)
+    tonight = Night(
+        started=occasion.started,
+        folder=str(result.folder.resolve()),
+        verdict=result.verdict,
+        code=occasion.code,
+        pairs={pair.point.name: _pair_night(result, pair) for pair in pairs},
+    )
+    trends = [
+        find_trend(tonight, tonight.pairs[pair.point.name], past) for pair, past in zip(pairs, pasts, strict=True)
+    ]
+    pairs = [dataclasses.replace(pair, trend=trend) for pair, trend in zip(pairs, trends, strict=True)]
+    return dataclasses.replace(result, pairs=pairs), tonight
+
+
+def record(result: Result) -> tuple[Result, bool]:
+    """Returns the result with its past, and whether there is news that nobody has been told of."""
+    occasion = result.plan.occasion
+    assert occasion.series
+    series, settings = Series(Path(occasion.series)), occasion.history
+    with series.writing():
+        first_time, nights = not series.has(occasion.started), series.nights()
+        earlier = [night for night in nights if night.started < occasion.started]
+        result, tonight = _beside(result, earlier)
+        series.add(tonight)
+        good = [night for night in earlier if night.verdict == "pass"][-1:]
+        if first_time:
+            series.prune(settings.keep, {night.folder for night in (*good, tonight)})
+    shown = [*earlier, tonight][-_SHOWN_NIGHTS:]
+    renamed = len(tonight.pairs) == 1 and earlier and len(earlier[-1].pairs) == 1
+    past = Past(
+        name=str(settings.name),
+        nights=shown,
+        missed=[0, *(missed_between(a.started, b.started, settings.every_hours) for a, b in itertools.pairwise(shown))],
+        last_good=good[0].started if good else None,
+        dropped=[name for night in earlier[-1:] for name in night.pairs if name not in tonight.pairs and not renamed],
+        unreadable=series.unreadable,
+    )
+    news = past.dropped or any(
+        pair.trend and pair.trend.change and pair.trend.before != pair.state for pair in result.pairs
+    )
+    return dataclasses.replace(result, past=past), bool(first_time and news)
+
+
+def notify(result: Result) -> str | None:
+    """Runs the user's command, and returns what went wrong with it, if anything."""
+    occasion, folder = result.plan.occasion, result.folder.resolve()
+    if not occasion.history.on_change:
+        return None
+    variables = {"TWINRUN_VERDICT": result.verdict, "TWINRUN_OUTPUT_DIR": str(folder)}
+    try:
+        subprocess.run(
+            occasion.history.on_change,
+            input=(folder / output.SUMMARY).read_bytes(),
+            cwd=occasion.working_folder,
+            env=os.environ | variables,
+            timeout=_COMMAND_TIMEOUT,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        return f"history.on_change failed: {error}"
+    return None

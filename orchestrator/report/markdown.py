@@ -1,0 +1,47 @@
+"""`summary.md`, short enough for a comment on a pull request."""
+
+import re
+from collections.abc import Iterator
+
+from orchestrator.report import words
+from orchestrator.report.words import Document
+
+_MOST_DETAILED, _MOST_ROWS, _LONGEST = 8, 60, 600
+
+
+def _text(text: str) -> str:
+    """A mention or an issue number is broken by a word joiner, since escaping does not stop those."""
+    line = " ".join(text.split())
+    line = line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..."
+    escaped = re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+]", r"\\\g<0>", line)
+    return re.sub(r"[@#]|:(?=//)", "\\g<0>&#8288;", escaped).replace("#&#8288;", "&#35;&#8288;")
+
+
+def _code(command: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}sh\n{command}\n{fence}"
+
+
+def _verdict(state: str) -> str:
+    return f"{words.SIGNS[state]} {state}"
+
+
+def _blocks(document: Document) -> Iterator[str]:
+    yield f"## {_verdict(document['verdict']).upper()}: {_text(document['name'])} ({words.tally(document)})"
+    yield "\n".join(f"- {_text(line)}" for line in words.night_lines(document))
+    pairs = words.by_urgency(document)
+    for pair in [pair for pair in pairs if words.needs_a_look(pair) or words.pair_history(pair)][:_MOST_DETAILED]:
+        yield f"**{_verdict(words.state(pair))}: {_text(pair['name'])}.** {_text(pair['reason'])}"
+        yield "\n".join(f"- {_text(line)}" for line in words.explanation(pair))
+        yield _code(pair["command"]) if "command" in pair else ""
+    yield _text(words.common_line(document) or "")
+    rows = [
+        f"| {_text(pair['name'])} | {_verdict(words.state(pair))} | {_text(words.short_reason(pair))} |"
+        for pair in pairs
+    ]
+    yield "\n".join(["| pair | verdict | reason |", "|---|---|---|", *rows[:_MOST_ROWS]])
+    yield f"{len(rows) - _MOST_ROWS:,} more pairs are in `report.html`." if rows[_MOST_ROWS:] else ""
+
+
+def to_markdown(document: Document) -> str:
+    return "\n\n".join(filter(None, _blocks(document))) + "\n"

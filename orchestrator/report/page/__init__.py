@@ -1,0 +1,56 @@
+"""`report.html`: one file that opens offline. Its text is there without scripts, and plotly draws the rest."""
+
+import importlib.util
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from orchestrator.record import files
+from orchestrator.report import words
+from orchestrator.report.console import size
+from orchestrator.report.page import matrix, plots
+from orchestrator.report.result import Result
+from orchestrator.report.words import Document
+
+_HERE = Path(__file__).parent
+_MOST_IN_FULL = 150  # pairs. Those of a larger launch that need no look get a line each
+_LOG_BYTES, _LOG_LINES = 8192, 40
+
+
+def _plotly() -> str:
+    """Read without importing the package, which would take longer than all the rest."""
+    spec = importlib.util.find_spec("plotly")
+    assert spec and spec.origin
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+def _log_tail(result: Result, name: str) -> str:
+    path = result.folder / name
+    text = files.tail(path / "rank0.log" if path.is_dir() else path, _LOG_BYTES)
+    return result.plan.secrets().hide("\n".join(text.splitlines()[-_LOG_LINES:]))
+
+
+def to_html(result: Result, document: Document) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.tests["needs_a_look"] = words.needs_a_look
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    pairs = [pair | {"number": number} for number, pair in enumerate(document["pairs"])]
+    document = document | {"pairs": pairs}
+    ordered = words.by_urgency(document)
+    in_full = ordered[:_MOST_IN_FULL]
+    return environment.get_template("report.html").render(
+        document=document,
+        in_full=in_full,
+        in_brief=ordered[_MOST_IN_FULL:],
+        matrices=matrix.matrices(pairs),
+        nights=matrix.night_table(result.past, pairs) if result.past else None,
+        data=plots.plot_data(result, [pair["number"] for pair in in_full]),
+        words=words,
+        size=size,
+        log_tail=lambda name: _log_tail(result, name),
+        style=Markup((_HERE / "report.css").read_text(encoding="utf-8")),
+        scripts=[Markup(_plotly()), Markup((_HERE / "report.js").read_text(encoding="utf-8"))],
+    )

@@ -1,0 +1,64 @@
+"""Lays pairs out as matrices: by the axes of their grid, and by night."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.checks.trend import past_of
+from orchestrator.plan.build import label
+from orchestrator.report.result import Past
+from orchestrator.report.words import Document
+
+_WIDEST = 12
+
+
+@dataclass(frozen=True)
+class Matrix:
+    title: str
+    columns: list[str]
+    rows: dict[str, list[Document | None]]
+
+
+def _column_axes(values: dict[str, int]) -> list[str]:
+    """The last axes, for as long as the matrix stays about square."""
+    chosen: list[str] = []
+    for key in reversed(values):
+        width = math.prod(values[axis] for axis in (*chosen, key))
+        if width <= _WIDEST and (not chosen or width**2 <= math.prod(values.values())):
+            chosen.insert(0, key)
+    return chosen
+
+
+def _matrix(title: str, pairs: list[Document]) -> Matrix | None:
+    keys = dict.fromkeys(key for pair in pairs for key in pair["axes"])
+    values = {key: len({json.dumps(pair["axes"].get(key)) for pair in pairs}) for key in keys}
+    across = _column_axes(values)
+    cells = {
+        tuple(
+            label({key: value for key, value in pair["axes"].items() if (key in across) == column})
+            for column in (False, True)
+        ): pair
+        for pair in pairs
+    }
+    if len(keys) < 2 or not across or len(cells) < len(pairs):
+        return None
+    rows, columns = (list(dict.fromkeys(place[part] for place in cells)) for part in (0, 1))
+    return Matrix(title, columns, {row: [cells.get((row, column)) for column in columns] for row in rows})
+
+
+def matrices(pairs: list[Document]) -> tuple[list[Matrix], list[Document]]:
+    """A matrix for each grid of two axes or more, and the other pairs."""
+    groups: dict[str, list[Document]] = {}
+    for pair in pairs:
+        groups.setdefault(pair["group"], []).append(pair)
+    found = {title: _matrix(title, members) for title, members in groups.items()}
+    return list(filter(None, found.values())), [pair for pair in pairs if found[pair["group"]] is None]
+
+
+def night_table(past: Past, pairs: list[Document]) -> dict[str, Any]:
+    states = []
+    for pair in pairs:
+        seen = {night.started: then for night, then in past_of(pair["name"], len(pairs) == 1, past.nights)}
+        states.append((pair, [seen.get(night.started) for night in past.nights]))
+    return {"columns": list(zip(past.nights, past.missed, strict=True)), "rows": states}

@@ -1,0 +1,144 @@
+"""The sentences that every report shares. They read `result.json`'s own fields."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.checks.verdict import percent
+from orchestrator.report.console import plural, size
+
+Document = dict[str, Any]
+
+KNOWN = "known failure"
+SIGNS = {
+    "fail": "\u2717",
+    "error": "!",
+    KNOWN: "\u2248",
+    "pass": "\u2713",
+    "skipped": "\u2013",
+    "not_checked": "\u2013",
+}
+_MOST_CHANGES = 8
+
+
+def state(pair: Document) -> str:
+    return KNOWN if (pair["known_failure"] or {}).get("status") == "as_known" else pair["verdict"]
+
+
+def tally(document: Document) -> str:
+    counts = Counter(map(state, document["pairs"]))
+    return ", ".join(f"{counts[name]:,} {name}" for name in SIGNS if counts[name])
+
+
+def day(started: str) -> str:
+    return f"{started[:10]} {started[11:16]} UTC"
+
+
+def needs_a_look(pair: Document) -> bool:
+    return state(pair) in ("fail", "error") or (pair["verdict"] == "pass" and bool(pair["known_failure"]))
+
+
+def by_urgency(document: Document) -> list[Document]:
+    """What is new comes before what was so yesterday."""
+
+    def urgency(pair: Document) -> tuple[bool, bool, int]:
+        old = (pair["history"] or {}).get("before") == state(pair)
+        return not needs_a_look(pair), old and needs_a_look(pair), list(SIGNS).index(state(pair))
+
+    return sorted(document["pairs"], key=urgency)
+
+
+def _known_failure(known: Document) -> str:
+    where = f"at step {known['step']}, in the {known['quantity']}"
+    return {
+        "as_known": f"a known failure: {known['reason']}",
+        "fails_otherwise": f"it is known to fail {where} ({known['reason']}), but this is another failure",
+        "passes": f"it was a known failure ({known['reason']}), and now passes: remove the mark",
+        "no_verdict": f"it is known to fail {where} ({known['reason']})",
+    }[known["status"]]
+
+
+def pair_history(pair: Document) -> str | None:
+    if not (trend := pair["history"]) or not trend["change"]:
+        return None
+    line = trend["change"] + (f" since {day(trend['since'])}" if trend["before"] == state(pair) else "")
+    if state(pair) in ("fail", "error"):
+        line += f"; last good night {day(trend['last_good'])}" if trend["last_good"] else "; it has never passed"
+    if trend["before"] is None:
+        return line
+    changed = trend["changed"][:_MOST_CHANGES]
+    more = f"; and {len(trend['changed']) - len(changed)} more" if trend["changed"][_MOST_CHANGES:] else ""
+    return (
+        f"{line}; changed: {'; '.join(changed)}{more}" if changed else f"{line}; no version, commit or setting changed"
+    )
+
+
+def explanation(pair: Document) -> list[str]:
+    """What there is to say beyond the reason, which holds the first finding."""
+    known = [_known_failure(pair["known_failure"])] if pair["known_failure"] else []
+    return [*pair["diagnosis"][1:], *known, *filter(None, [pair_history(pair)])]
+
+
+def night_lines(document: Document) -> Iterator[str]:
+    if not (history := document["history"]):
+        return
+    changes: dict[str, list[str]] = {}
+    for pair in by_urgency(document):
+        if change := pair["history"]["change"]:
+            changes.setdefault(change, []).append(pair["name"])
+    for change, names in (changes | {"no longer run": history["dropped_pairs"]}).items():
+        more = f" and {len(names) - _MOST_CHANGES} more" if names[_MOST_CHANGES:] else ""
+        if names:
+            yield f"{change}: {'; '.join(names[:_MOST_CHANGES])}{more}"
+    if not history["previous_night"]:
+        yield f"the first night of {history['name']}"
+    elif not changes and not history["dropped_pairs"]:
+        yield f"no verdict has changed since {day(history['previous_night'])}"
+    if history["missed_nights"]:
+        yield f"a gap: {plural(history['missed_nights'], 'night')} did not run after {day(history['previous_night'])}"
+    if history["last_good_night"] and document["verdict"] != "pass":
+        yield f"the last good night was {day(history['last_good_night'])}"
+    if history["unreadable"]:
+        yield f"left out, as damaged or from a newer twinrun: {', '.join(history['unreadable'])}"
+
+
+def common_line(document: Document) -> str | None:
+    shared = "; ".join(
+        f"{key}={' or '.join(map(str, values))}" for key, values in document["common_to_failures"].items()
+    )
+    return f"The failures have in common: {shared}" if shared else None
+
+
+def fault_of(pair: Document) -> tuple[str, Document] | None:
+    """The log and the fault of the pair's first run that has one."""
+    for run in filter(None, (pair["baseline"], pair["candidate"], *pair.get("noise", ()))):
+        if fault := run.get("fault"):
+            return posixpath.normpath(f"{run['dir']}/{fault['log'] or ''}"), fault
+    return None
+
+
+def memory_line(pair: Document) -> str | None:
+    runs = {side: pair[side] for side in ("baseline", "candidate") if (pair[side] or {}).get("peak_memory_bytes")}
+    sides = [
+        f"{side} {size(run['peak_memory_bytes'])}"
+        + (f" (tensors estimated at {size(run['estimated_memory_bytes'])})" if run["estimated_memory_bytes"] else "")
+        for side, run in runs.items()
+    ]
+    of = "tensors" if any(run["device"] == "cuda" for run in runs.values()) else "whole process"
+    return f"peak memory of a rank's {of}: {', '.join(sides)}" if sides else None
+
+
+def check_summary(pair: Document, check: Document) -> str:
+    if check["name"] == "loss" and pair["verdict"] == "fail" and check.get("within_2_percent"):
+        return f"{check['summary']}; the usual 2% rule would have passed this pair"
+    return check["summary"]
+
+
+def short_reason(pair: Document) -> str:
+    if state(pair) == KNOWN:
+        return pair["known_failure"]["reason"]
+    if pair["verdict"] != "pass" or not (pair["sensitivity"] or {}).get("worst_tensor"):
+        return pair["reason"]
+    worst, weak = pair["sensitivity"]["worst_tensor"], " (weak)" if pair["sensitivity"]["weak"] else ""
+    return f"a gradient error above {percent(worst)} at step 1 would have been caught{weak}"

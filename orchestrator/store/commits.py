@@ -1,0 +1,47 @@
+"""Which commits and versions a launch's code is at."""
+
+import contextlib
+import hashlib
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.fingerprint import file_identity
+from orchestrator.plan.spec import Plan
+from orchestrator.store.keys import code_roots
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True).stdout
+
+
+def _repositories(plan: Plan) -> Iterator[Path]:
+    specs = {(run.spec.interpreter, run.spec.settings["script"]): run.spec for run in plan.runs}.values()
+    sources = {root for spec in specs for root, installed in code_roots(spec).items() if not installed}
+    for folder in {Path.cwd(), *sources}:
+        if "site-packages" not in folder.parts:
+            yield from [parent for parent in (folder, *folder.parents) if (parent / ".git").exists()][:1]
+
+
+def code_versions(plan: Plan) -> dict[str, str]:
+    """Of the working folder, scripts, checkouts on the path and installed packages, by names that hold no path."""
+    found: dict[str, str] = {}
+
+    def add(name: str, version: str) -> None:
+        found[name] = f"{found[name]}, {version}" if name in found else version
+
+    for repository in sorted(set(_repositories(plan))):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            commit, edits = (
+                _git(repository, "rev-parse", "HEAD").decode()[:12],
+                _git(repository, "diff", "--no-ext-diff", "HEAD"),
+            )
+            edited = f" with edits {hashlib.sha256(edits).hexdigest()[:8]}" if edits else ""
+            add(f"commit of {repository.name}", commit + edited)
+    for script in sorted({run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}):
+        add(f"content of {Path(script).name}", file_identity(Path(script))[:8])
+    interpreters = sorted({run.spec.interpreter for run in plan.runs}, key=lambda one: (one.executable, one.path))
+    for name in sorted({name for interpreter in interpreters for name in interpreter.versions}):
+        found[name] = ", ".join(dict.fromkeys(one.versions[name] for one in interpreters if name in one.versions))
+    return found

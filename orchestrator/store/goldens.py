@@ -1,0 +1,106 @@
+"""A golden: one run's record with coarser sketches, as one file that holds no path of its machine."""
+
+import dataclasses
+import io
+import json
+import tempfile
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import UsageError
+from orchestrator.plan.differences import described
+from orchestrator.record import files
+from orchestrator.record.run import BadRecord, Run, open_run, seal
+
+FORMAT_VERSION = 1
+SUFFIX = ".golden"
+_HEADER = "golden.json"
+_BUCKETS = {"module": 8, "routing": 8}  # which only explain a verdict
+_DECIDING_BUCKETS = 32
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile, zlib.error, BadRecord)
+
+
+@dataclass(frozen=True)
+class GoldenFile:
+    path: Path
+    config: dict[str, Any]
+    facts: dict[str, Any]  # versions, hardware and commits
+
+
+def golden_config(settings: dict[str, Any]) -> dict[str, Any]:
+    """The environment is no part of it: a golden is there to show what another one changes."""
+    found = {key: value for key, value in described(settings).items() if key != "python" and not key.startswith("env.")}
+    return json.loads(json.dumps(found))
+
+
+def read_goldens(folder: Path) -> list[GoldenFile]:
+    found = []
+    for path in sorted(folder.glob(f"*{SUFFIX}")):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                header = json.loads(archive.read(_HEADER))
+            if header["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{path} was written by a newer twinrun (format {header['format_version']}).")
+            found.append(GoldenFile(path, header["config"], header["facts"]))
+        except _DAMAGE:
+            raise UsageError(f"{path} is damaged, or is a Git LFS pointer. Restore it, or delete it.") from None
+    return found
+
+
+def unpack(golden: GoldenFile, folder: Path) -> Run:
+    try:
+        with zipfile.ZipFile(golden.path) as archive:
+            archive.extractall(folder)
+        return open_run(folder)
+    except _DAMAGE:
+        raise BadRecord(f"{golden.path} is damaged") from None
+
+
+def _portable_spec(spec: dict[str, Any]) -> dict[str, Any]:
+    side = spec["side"] | {"python": None, "env": {}}
+    side |= {section: side[section] | {"path": None} for section in ("model", "data", "recipe")}
+    side["recipe"] |= {"accelerate_config": None}
+    model = spec["model"] | {"folder": None, "tokenizer": None}
+    return spec | {"side": side, "model": model, "script": None, "script_as_typed": None}
+
+
+def _portable_facts(observed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    no_files: dict[str, Any] = {"checkpoints": {"saved": [], "loaded": [], "optimizer_from": None}}
+    return [
+        {key: value for key, value in rank.items() if key not in ("paths", "imported")} | no_files for rank in observed
+    ]
+
+
+def _copy_small(run: Run, folder: Path) -> None:
+    from orchestrator.record.tensors import write_tensors  # these import torch
+    from orchestrator.record.trace import fold, read_file
+
+    for path in (run.folder / files.PROBE).iterdir():
+        step = read_file(path)
+        sketches = {
+            name: fold(table.double(), _BUCKETS.get(name.partition(".")[0], _DECIDING_BUCKETS)).float()
+            for name, table in step.tensors.items()
+            if name.endswith(".sketch")
+        }
+        write_tensors(folder / files.PROBE / path.name, step.tensors | sketches, step.notes)
+    files.write_json(folder / files.SPEC, _portable_spec(run.spec))
+    earlier = [
+        {"spec": _portable_spec(leg["spec"]), "observed": _portable_facts(leg["observed"])} for leg in run.earlier
+    ]
+    seal(dataclasses.replace(run, folder=folder, key="", observed=_portable_facts(run.observed), earlier=earlier))
+
+
+def save_golden(path: Path, run: Run, facts: dict[str, Any]) -> None:
+    content = io.BytesIO()
+    with tempfile.TemporaryDirectory() as temporary, zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        folder = Path(temporary)
+        _copy_small(run, folder)
+        files.write_json(
+            folder / _HEADER, {"format_version": FORMAT_VERSION, "config": golden_config(run.spec), "facts": facts}
+        )
+        for file in sorted(file for file in folder.rglob("*") if file.is_file()):
+            archive.write(file, file.relative_to(folder))
+    files.write_bytes(path, content.getvalue())
