@@ -75,7 +75,7 @@ def test_the_key_follows_the_content_of_files(tmp_path, name, overrides):
     (tmp_path / "package").mkdir()
     for made in ("train.py", "package/__init__.py", name):
         (tmp_path / made).write_text("one")
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
     overrides = [override.format(tmp_path) for override in overrides]
     before = key(*overrides)
     assert key(*overrides) == before

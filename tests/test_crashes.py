@@ -98,7 +98,7 @@ def quiet_failures(tmp_path_factory):
         ("never_trains", "error", "no optimizer step"),
         ("stops_early", "error", "train.steps was to be 3, but on rank 0 it was 1"),
         ("logs_nothing", "error", "'loss' could not be made"),
-        ("truncates_log", "error", "not a list of losses"),
+        ("truncates_log", "error", "not a JSON list of losses"),
         ("diverges", "fail", "NaN"),
     ],
 )

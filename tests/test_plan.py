@@ -56,7 +56,7 @@ TWO_GPUS = Machine(cores=8, memory=64 * 2**30, gpus=(Gpu("0", "a"), Gpu("1", "a"
         ([CP, "train.args.weight_decai=0.1"], "Did you mean weight_decay"),
         ([CP, "train.args.learning_rate=0.1"], "Use train.lr"),
         ([CP, "checks.probe=false"], "checks.require"),
-        (["candidate.parallelism.dp_replicate=4096", "train.global_batch=4096"], "4096 ranks needs about"),
+        (["candidate.parallelism.dp_replicate=4096", "train.global_batch=4096"], "needs about .* GiB of main memory"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_mend(overrides, message):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.cluster import obstacle, running_cluster
-from tests.support import LAUNCH, SCRIPTS, Launch, command, setting, twinrun, wait_until
+from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, command, setting, twinrun, wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -157,6 +157,24 @@ def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(s
         (1, 2, 1),
     ]
     assert site.later("status").code == 0
+
+
+def test_a_detached_night_of_a_users_script_keeps_its_history_and_holds_off_the_next(site):
+    (site.folder / "suite").mkdir()
+    (site.folder / "suite/mine.yaml").write_text("- script")
+    (site.folder / "code").mkdir()
+    source = (ROOT / "examples/distributed_loop.py").read_text()
+    (site.folder / "code/train.py").write_text(source.replace("weight.grad /= ranks", "pass"))
+    night = "--config-dir", str(site.folder), "+suite=mine", setting("recipe.path", site.folder / "code/train.py")
+    night += *TWO_NODES, "copy_weights=true", "launcher.detach=true", setting("history_dir", site.folder / "history")
+    night += (setting("history.on_change", f"tee {site.folder / 'told.md'}"),)
+    assert site.run(*night).code == 0, site.launch.text
+    first, site.out = site.out, site.folder / "second"
+    assert (site.run(*night).code, "still under way" in site.launch.text) == (2, True)
+    wait_until(lambda: (site.folder / "told.md").exists() and not site.cluster.jobs(), 400)
+    assert "new failure: script" in (site.folder / "told.md").read_text()
+    assert "2.000 times the baseline's" in (first / "junit.xml").read_text()
+    assert len(list(site.folder.glob("history/mine/nights/*"))) == 1
 
 
 def test_a_run_that_loads_waits_for_the_one_that_saves(bare_site):

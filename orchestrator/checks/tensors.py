@@ -83,7 +83,10 @@ def _success(name: str, evidence: Evidence, quantity: str) -> Check:
     details: dict[str, Any] = {"tensors": count, "closest_to_limit": distance.names[column], "relative_error": relative}
     details["share_of_limit"] = max(0.0, float(used[step, column]))
     tensors = f"{count} tensors, " if quantity != "output" else ""
-    if evidence.limits.bits or not distance.error[judged].any():
+    same_bits = (
+        quantity == "weights" and distance.same_bits[judged].all()
+    )  # whose sketches differ by their own rounding
+    if evidence.limits.bits or same_bits or not distance.error[judged].any():
         return Check(name, "pass", f"{tensors}equal", details)
     if evidence.level == "approximate":
         details["sqnr_db"] = decibels(relative)
@@ -140,7 +143,9 @@ def check_batch(evidence: Evidence) -> Check:
         rows / patterns.ranks_sharing_rows(spec)
         for rows, spec in zip(comparison.rows, (evidence.baseline, evidence.candidate), strict=True)
     )
-    if ours != theirs:
+    if ours != theirs and "script" in (
+        spec["side"]["recipe"]["name"] for spec in (evidence.baseline, evidence.candidate)
+    ):
         summary = (
             f"the global batch has {theirs:g} rows in the candidate and {ours:g} in the baseline, and they are copies "
             "of the same ones: the ranks or micro-batches do not split the data"

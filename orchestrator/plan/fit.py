@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 from orchestrator.config.schema import Config
-from orchestrator.plan.footprint import host_memory, rank_memory
+from orchestrator.plan.footprint import host_memory, rank_memory, shape_of
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 
@@ -47,7 +47,8 @@ def _advice(specs: list[RunSpec], config: Config, machine: Machine) -> str:
     def fits(layers: int, length: int) -> bool:
         return not any(_excess(_smaller(spec, layers, length), config, machine, 1 / _ERROR) for spec in specs)
 
-    layers, length = specs[-1].model.size("num_hidden_layers"), specs[-1].side.train.seq_len
+    layers = max(shape_of(spec).layers for spec in specs if rank_memory(spec))
+    length = max(spec.side.train.seq_len for spec in specs)
     unit = 4 * max(spec.side.parallelism.cp for spec in specs)
     lengths = range(unit, length + 1, unit)
     options = []

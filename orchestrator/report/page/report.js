@@ -65,7 +65,7 @@ function drawMap(place, map) {
     level === 1 ? "no error" : level === 255 ? "far over the limit" : `${(10 ** decades).toPrecision(2)} times the limit`;
   const heatmap = {
     type: "heatmap", x: map.steps, y: names, z: each((decades) => decades), zmin: -DECADES, zmax: DECADES, xgap: 1, ygap: 1,
-    colorscale: [[0, "#f4f8fc"], [0.5, "#8fb6df"], [0.501, "#f9c49a"], [1, RED]],
+    colorscale: [[0, "#f4f8fc"], [0.5, "#8fb6df"], [0.501, "#f9c49a"], [1, "#e8604f"]],
     text: each((decades) => (decades > 0 ? "\u00d7" : "")), texttemplate: "%{text}", textfont: { size: 11, color: "#000" },
     customdata: each(words), hovertemplate: "%{y}<br>step %{x}: %{customdata}<extra></extra>", hoverongaps: false,
     colorbar: { lenmode: "pixels", len: 200, y: 1, yanchor: "top", thickness: 12, tickvals: [-4, -2, 0, 2, 4], ticktext: ["1e-4", "0.01", "the limit", "100", "1e4"] },
@@ -79,7 +79,7 @@ function drawMap(place, map) {
 }
 
 function drawMaps(parent, maps, quantity) {
-  const place = titled(parent, "Each tensor's error, against what its noise allows (\u00d7 is over):");
+  const place = titled(parent, "Each tensor's error, against its limit (\u00d7 is over):");
   const buttons = maps.map((map) => element(place.previousSibling, "button", { textContent: MAP_TITLES[map.quantity] }));
   const choose = (chosen) => {
     buttons.forEach((button, number) => button.setAttribute("aria-pressed", number === chosen));
