@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config import trees
-from orchestrator.config.schema import SIDE_KEYS, SIDES, Config, Side
+from orchestrator.config.schema import SIDE_KEYS, SIDES, Config
+from orchestrator.config.side import Side
 from orchestrator.config.trees import Tree
 from orchestrator.errors import UsageError, suggest
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from orchestrator.config.schema import Point, Request, Side
+from orchestrator.config.schema import Point, Request
+from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
 from orchestrator.launch.folder import choose_folder
 from orchestrator.memory.families import check_family

@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.config.schema import Estimating, Side
+from orchestrator.config.schema import Estimating
+from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
 from orchestrator.memory import megatron
 from orchestrator.memory.estimate import Estimate

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config import trees
-from orchestrator.config.schema import Level, Side
+from orchestrator.config.schema import Level
+from orchestrator.config.side import Side
 from orchestrator.plan.layout import legs
 from orchestrator.plan.spec import RunSpec
 from orchestrator.secrets import HIDDEN

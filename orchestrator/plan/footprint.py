@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.schema import Side
+from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
 from orchestrator.memory.estimate import Estimate
 from orchestrator.memory.families import NotCovered, read_shape

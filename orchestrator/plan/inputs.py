@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.schema import Side
+from orchestrator.config.side import Side
 from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.architecture import Architecture, find_architecture
 from orchestrator.plan.documents import Documents, read_documents

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.schema import Model
+from orchestrator.config.side import Model
 from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.architecture import Architecture
 from orchestrator.textfile import read_text

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.config.schema import Fsdp, Parallelism, Side
+from orchestrator.config.side import Fsdp, Parallelism, Side
 from orchestrator.errors import UsageError
 from orchestrator.textfile import read_text
 

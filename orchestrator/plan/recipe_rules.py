@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from orchestrator.config.schema import Fsdp
+from orchestrator.config.side import Fsdp
 from orchestrator.plan.spec import RunSpec
 
 _PLACEHOLDERS = {"train.global_batch": "micro_batch", "train.seed": "seed"}

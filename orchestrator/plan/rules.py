@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.config.schema import Side
+from orchestrator.config.side import Side
 from orchestrator.errors import suggest
 from orchestrator.plan import recipe_rules
 from orchestrator.plan.architecture import Architecture

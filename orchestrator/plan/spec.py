@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from orchestrator import paths
 from orchestrator.config import trees
-from orchestrator.config.schema import Checks, Golden, History, KnownFailure, Launcher, Level, Side
+from orchestrator.config.schema import Checks, Golden, History, KnownFailure, Launcher, Level
+from orchestrator.config.side import Side
 from orchestrator.plan.architecture import Architecture
 from orchestrator.plan.documents import Documents
 from orchestrator.plan.interpreter import Interpreter
