@@ -11,9 +11,10 @@ from orchestrator.record import files
 
 HIDDEN = "<hidden>"
 _NAME = re.compile(
-    r"(^|_)(\w*TOKEN|SECRETS?|\w*PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY|AUTH|WEBHOOK)($|_)", re.IGNORECASE
+    r"(^|_)(\w*(TOKEN|SECRETS?|PASSWORD|_PWD)|PASS(WD|PHRASE)?|PAT|CREDENTIALS?|(API)?KEY|AUTH(ORIZATION)?|WEBHOOK)($|_)",
+    re.IGNORECASE,
 )
-_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+_IN_URL = re.compile(r"://(?:[^/\s:@]*:|(?=\w{20}))([^/\s:@]+)@")  # a password, or a token in place of a user
 _SHORTEST = 8  # a shorter value would be found in any text
 
 

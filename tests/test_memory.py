@@ -139,10 +139,10 @@ def test_megatron_holds_18_bytes_a_parameter_or_6_and_a_share_of_12():
         ({"tp": 2}, 2 * 4 * LAYER // 2),
         ({"tp": 2, "sequence_parallel": False}, 2 * 4 * (4 * STREAM + (LAYER - 4 * STREAM) // 2)),
         ({"fused_attention": False}, 2 * 4 * (13 * STREAM + 2 * 4 * 32 * 32)),
-        ({"fused_attention": False, "recompute": "selective"}, 2 * 4 * 13 * STREAM),
+        ({"fused_attention": False, "recompute": "selective"}, 2 * 4 * 13 * STREAM + 2 * 4 * 32 * 32),
         (
             {"recompute": "selective", "recompute_modules": frozenset({"mlp", "layernorm"})},
-            2 * 4 * (LAYER - 8 * STREAM),
+            2 * 4 * (LAYER - 8 * STREAM) + 6 * STREAM,
         ),
         # Each pair of layers keeps its input. One pair at a time is computed again.
         ({"recompute": "uniform", "recompute_layers": 2}, 2 * 2 * STREAM + 2 * LAYER - STREAM),
@@ -205,6 +205,8 @@ def test_activations_stay_level_when_cp_and_the_sequence_grow_together(estimate,
         ("parallelism.dp_shard=3 train.global_batch=8", "does not divide into 3"),
         ("estimate.pp=2", "is for estimate.accounting=megatron"),
         ("estimate.devices=8", "estimate.device_gb"),
+        ("estimate.devices=6 estimate.device_gb=80 parallelism.tp=3", "does not divide the model's 8 attention heads"),
+        ("model=tiny_moe model.overrides.mlp_only_layers=3", "should be a list"),
         ("estimate.accounting=megatron model=deepseek_v3 estimate.pp=16", "cannot share the model's 61 layers"),
         ("estimate.accounting=megatron model=llama3_8b estimate.pp=4 estimate.vpp=3", "vpp=3 must divide"),
         ("estimate.accounting=megatron model=tiny_moe parallelism.ep=4", "ep x etp = 4 must divide"),
@@ -217,16 +219,17 @@ def test_what_cannot_be_estimated_exits_2_and_names_the_rule(estimate, overrides
     assert (code, message in text) == (2, True), text
 
 
+@pytest.mark.parametrize(("model", "devices"), [("mixtral_8x7b", 32), ("llama3_8b", 8)])
 @pytest.mark.parametrize("accounting", ["twinrun", "megatron"])
-def test_every_layout_that_a_search_lists_can_be_pasted_and_fits(estimate, accounting):
-    shared = "model=mixtral_8x7b", "train.seq_len=2048", "train.precision=bf16", f"estimate.accounting={accounting}"
-    layouts = estimate(*shared, "estimate.devices=32", "estimate.device_gb=48")[0]["layouts"]
+def test_every_layout_that_a_search_lists_can_be_pasted_and_fits(estimate, accounting, model, devices):
+    shared = f"model={model}", "train.seq_len=2048", "train.precision=bf16", f"estimate.accounting={accounting}"
+    layouts = estimate(*shared, f"estimate.devices={devices}", "estimate.device_gb=48")[0]["layouts"]
     assert len(layouts) > 3
-    for layout in layouts[:: len(layouts) // 4 + 1]:
+    for layout in layouts[:: -(len(layouts) // 4 + 1)]:
         alone = estimate(*shared, *layout["overrides"])[0]
-        assert (alone["devices"], alone["peak_bytes"]) == (32, layout["peak_bytes"])
+        assert (alone["devices"], alone["peak_bytes"]) == (devices, layout["peak_bytes"])
         assert alone["peak_bytes"] + layout["headroom_bytes"] == 48 * 2**30 >= alone["peak_bytes"]
-    none, text = estimate(*shared, "estimate.devices=2", "estimate.device_gb=48")
+    none, text = estimate(*shared, "estimate.devices=2", "estimate.device_gb=8")
     assert (none["layouts"], "No layout fits" in text) == ([], True)
 
 
@@ -240,6 +243,14 @@ def test_a_pair_that_cannot_fit_is_refused_with_the_largest_that_can(monkeypatch
     fitting, too_large = plan_for(*shared, f"{advice},32", machine=machine).points
     assert 30 * 2**30 < rank_memory(fitting.baseline.spec) < 40 * 2**30
     assert (type(too_large), too_large.verdict) == (Refused, "error")
+    with pytest.raises(UsageError, match="on each device"):  # which is not covered, but needs its weights
+        plan_for(
+            "candidate.train.compile=true",
+            "baseline.train.compile=true",
+            "candidate.env.A=1",
+            shared[1],
+            machine=machine,
+        )
     assert plan_for(*shared, "estimate.refuse=false", machine=machine).pairs
     with pytest.raises(UsageError, match="which has 80"):
         plan_for(*shared, "launcher=slurm", "launcher.gpus_per_node=8", "estimate.device_gb=80")

@@ -220,15 +220,16 @@ def test_a_suite_is_one_plan_in_which_the_command_line_wins(tmp_path):
     text += (
         "  grid: {candidate.parallelism.cp: [2, 3]}\r\n  known_failure: {reason: x, quantity: loss, pairs: cp=2}\r\n"
     )
-    text += "- {name: broken, overrides: [candidate.parallelism.tp=3]}"
+    text += "- {name: broken, grid: {candidate.parallelism.tp: [3, 5]}}"
     plan = build_plan(suite(tmp_path, text, "train.steps=2"), LAPTOP, fetch_weights=False)
     assert [point.name for point in plan.points] == [
         "tp_equivalence",
         "cp_equivalence/cp=2",
         "cp_equivalence/cp=3",
-        "broken",
+        "broken/tp=3",
+        "broken/tp=5",
     ]
-    assert [point.verdict for point in plan.points if isinstance(point, Refused)] == ["skipped", "error"]
+    assert [point.verdict for point in plan.points if isinstance(point, Refused)] == ["skipped", "error", "error"]
     train = plan.pairs[1].candidate.spec.side.train
     assert (train.lr, train.steps, [bool(pair.known_failure) for pair in plan.pairs]) == (1e-5, 2, [False, True])
     assert not any(run.spec.cached for run in plan.runs)
@@ -284,8 +285,21 @@ def test_a_golden_catches_what_hits_both_sides_and_is_updated_only_when_asked(tm
     script.write_text(CORRECT.replace("weight.grad /= ranks", "weight.grad /= ranks * 1.001"))
     changed = twinrun(tmp_path / "changed", *pair)
     assert (changed.code, check(changed.pair, "gradients")["verdict"]) == (1, "pass")
-    assert "differ from the golden at step 1, gradient: every gradient is 0.999001 times the golden's" in changed.text
+    assert "differs from its golden at step 1, gradient: every gradient is 0.999001 times the golden's" in changed.text
     assert golden.read_bytes() == saved
+    assert twinrun(tmp_path / "updated", *pair, "golden.update=true").code == 0
+    assert (golden.read_bytes() != saved, main(["collect", str(changed.folder)])) == (True, 1)
 
     golden.write_bytes(saved[:-100])
     assert (main(list(pair)), "is damaged" in capsys.readouterr().err) == (2, True)
+
+
+def test_what_format_1_stored_still_opens_and_judges(tmp_path):
+    """The golden is of examples/distributed_loop.py, and may well be from other hardware."""
+    stored = shutil.copytree(ROOT / "tests" / "stored", tmp_path / "stored")
+    pair = "+experiment=script", setting("recipe.path", ROOT / "examples" / "distributed_loop.py")
+    pair += "candidate.parallelism.dp_replicate=2", setting("golden.dir", stored), setting("history_dir", stored)
+    launch = twinrun(tmp_path / "out", *pair, "history.name=series", "history.max_memory_growth=1", "device=cpu")
+    assert (check(launch.pair, "golden")["verdict"], launch.result["history"]["unreadable"]) == ("pass", [])
+    assert (launch.code, launch.pair["history"]["change"]) == (1, "new failure")
+    assert "peak memory is" in launch.pair["reason"]  # the stored night claims to have needed one byte

@@ -36,7 +36,7 @@ def result(tmp_path_factory):
     folder, cases = tmp_path_factory.mktemp("report"), {}
     for name, source in (("pass", NAMED), ("fail", NAMED.replace("weight.grad /= ranks", "pass")), (MARKUP, LEAKS)):
         (path := folder / f"script{len(cases)}.py").write_text(source)
-        cases[name] = [setting("candidate.recipe.path", path), "candidate.env.SIDE_TOKEN=side-secret"]
+        cases[name] = [setting("candidate.recipe.path", path), "candidate.env={SIDE_TOKEN:side-secret}"]
     shared = "+experiment=script", setting("recipe.path", folder / "script0.py"), "candidate.parallelism.dp_replicate=2"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in SECRETS.items():
@@ -170,6 +170,10 @@ def test_no_secret_is_written(result):
 
 def test_a_config_that_would_write_a_secret_is_refused(monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "inherited-secret")
-    for override in ("recipe.args=[inherited-secret]", "env.OTHER=${oc.env:MY_API_KEY}"):
-        with pytest.raises(UsageError, match="holds the value of MY_API_KEY"):
+    for override in (
+        "recipe.args=[inherited-secret]",
+        "env.OTHER=${oc.env:MY_API_KEY}",
+        "env.DB='db://me:url-password@host'",
+    ):
+        with pytest.raises(UsageError, match="holds a secret"):
             request_for(override)

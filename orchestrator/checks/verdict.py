@@ -90,6 +90,8 @@ def with_checks(judgement: Judgement, checks: list[Check], lead: str) -> Judgeme
                 diagnosis=check.findings or (check.summary,),
                 sensitivity=None,
             )
+        if check.verdict in ("fail", "error") and judgement.diagnosis:
+            return replace(judgement, diagnosis=(*judgement.diagnosis, f"besides, {lead}{check.summary}"))
     return judgement
 
 

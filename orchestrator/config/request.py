@@ -100,11 +100,19 @@ def _resolved(tree: Tree) -> Tree:
     return resolved
 
 
+def _public(key: str, value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _public(f"{key}.{name}", item) for name, item in value.items() if not trees.is_secret(f"{key}.{name}")
+    }
+
+
 def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
     given = _given(settings, catalog)
     tree = _resolved(trees.merge(_DEFAULTS, given))
     lines = [
-        f"~{key}" if value is _DELETED else f"{'+' * (key == 'experiment')}{key}={format_value(value)}"
+        f"~{key}" if value is _DELETED else f"{'+' * (key == 'experiment')}{key}={format_value(_public(key, value))}"
         for key, value in settings.items()
         if not _NOT_REPEATED.match(key) and not trees.is_secret(key)
     ]
@@ -168,14 +176,16 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
 
 def _refuse_secrets(document: Tree, given: Axes) -> None:
     """A config is written to disk as it is, but for the variables that are named like credentials."""
-    secrets = Secrets()
-    for key, value in (*trees.flatten(document).items(), *given.items()):
+    trees_given = (trees.flatten({key: value}) for key, values in given.items() for value in values)
+    settings = [item for tree in (trees.flatten(document), *trees_given) for item in tree.items()]
+    secrets = Secrets({key.rpartition(".")[2]: str(value)} for key, value in settings if ".env." in f".{key}")
+    for key, value in settings:
         if _MAY_HOLD_SECRETS.search(key) and not trees.is_secret(key):
             for secret, name in secrets.names.items():
                 if secret in str(value):
                     raise UsageError(
-                        f"{key} holds the value of {name}, which would be written to the output folder. "
-                        "Runs and commands inherit that variable: let them read it."
+                        f"{key} holds a secret ({name}), which would be written to the output folder. Let the run "
+                        "read it from a variable that it inherits, or from one under env with TOKEN or KEY in its name."
                     )
 
 

@@ -11,15 +11,12 @@ from orchestrator.launchers.slurm import layout
 from orchestrator.plan.spec import Plan
 from orchestrator.report.publish import publish
 from orchestrator.report.result import Outcome, Result
-from orchestrator.store import output
 
 
 def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: float, console: Console) -> Result:
     from orchestrator.launch.judging import judge_plan  # imports torch
 
-    # Judging an old launch again must not bring its goldens back.
-    save_goldens = plan.occasion.golden.update and not (folder / output.RESULT).exists()
-    pairs = judge_plan(plan, outcomes, save_goldens=save_goldens)
+    pairs = judge_plan(plan, outcomes, folder)
     result, news = (
         Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began),
         False,
@@ -29,6 +26,7 @@ def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: floa
             result, news = nights.record(result)
     except OSError as error:
         console.print(f"The history could not be written ({error}). `collect {folder}` tries again.", soft_wrap=True)
+        result = nights.unrecorded(result, error)
     if plan.launcher.name == "slurm":  # but for the log of the controller, which is still being written
         own = f"{os.environ.get('SLURM_JOB_ID')}.log"
         plan.secrets().hide_in(log for log in (folder / layout.JOB_LOGS).glob("*") if log.name != own)

@@ -11,18 +11,25 @@ from orchestrator.checks.verdict import Check, Judgement, with_checks
 from orchestrator.errors import UsageError
 from orchestrator.paths import file_name
 from orchestrator.plan.spec import Pair, Plan
+from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run
+from orchestrator.store import output
 from orchestrator.store.goldens import SUFFIX, GoldenFile, golden_config, read_goldens, save_golden, unpack
 
 if TYPE_CHECKING:
     from orchestrator.checks.noise import Sample
 
+_COPIES = "golden_copies"
+
 
 class Goldens:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, launch: Path | None = None) -> None:
+        """A launch is judged against its own copies, so that a later update cannot change its verdict."""
         assert plan.occasion.golden.dir
         self._plan, self._folder = plan, Path(plan.occasion.golden.dir)
-        self._files = read_goldens(self._folder)
+        self._updates = plan.occasion.golden.update
+        self._saves = self._updates and launch is not None and not (launch / output.RESULT).exists()
+        self._files = read_goldens(launch / _COPIES if launch and not self._updates else self._folder)
         self._checks: dict[str, Check] = {}
 
     def _of(self, config: dict[str, Any]) -> GoldenFile | None:
@@ -42,27 +49,32 @@ class Goldens:
             if not pair.checks.probe:
                 raise UsageError("A golden is the probe's record, so golden.dir needs checks.probe=true.")
             config = golden_config(pair.baseline.spec.settings)
-            if not (self._plan.occasion.golden.update or self._of(config)):
+            if not (self._updates or self._of(config)):
                 raise UsageError(f"{self._lack(pair, config)}. To save one, add golden.update=true.")
 
+    def copy_into(self, launch: Path) -> None:
+        for pair in () if self._updates else self._plan.pairs:
+            if golden := self._of(golden_config(pair.baseline.spec.settings)):
+                files.write_bytes(launch / _COPIES / golden.path.name, golden.path.read_bytes())
+
     def _save(self, pair: Pair, baseline: Run, facts: dict[str, Any]) -> Check:
-        """In place of the one of its config or name, unless another baseline of this launch has that."""
+        """In place of the one of its config. That of another config may be another job's, and stays."""
         config, named = golden_config(baseline.spec), self._named(pair)
-        needed = [golden_config(other.baseline.spec.settings) for other in self._plan.pairs]
-        taken = {golden.path for golden in self._files if golden.config in needed}
         free = (named.with_stem(f"{named.stem}-{number}") if number > 1 else named for number in itertools.count(1))
-        path = found.path if (found := self._of(config)) else next(path for path in free if path not in taken)
+        path = found.path if (found := self._of(config)) else next(path for path in free if not path.exists())
         save_golden(path, baseline, facts)
         self._files = [*(golden for golden in self._files if golden.path != path), GoldenFile(path, config, facts)]
         return Check("golden", "not_checked", f"saved as {path}")
 
-    def _check(self, pair: Pair, baseline: Run, noise: Callable[[], list["Sample"]], *, save: bool) -> Check:
+    def _check(self, pair: Pair, baseline: Run, noise: Callable[[], list["Sample"]]) -> Check:
         from orchestrator.checks.golden import check_golden  # imports torch
 
         config, facts = golden_config(baseline.spec), self._plan.occasion.code | baseline.environment
         try:
-            if save:
-                return self._save(pair, baseline, facts)
+            if self._updates:
+                return (
+                    self._save(pair, baseline, facts) if self._saves else Check("golden", "not_checked", "it was saved")
+                )
             if (golden := self._of(config)) is None:
                 return Check("golden", "error", self._lack(pair, config))
             with tempfile.TemporaryDirectory() as folder:
@@ -72,13 +84,13 @@ class Goldens:
         except (BadRecord, OSError) as error:
             return Check("golden", "error", str(error))
 
-    def judge(
-        self, pair: Pair, judgement: Judgement, baseline: Run, noise: Callable[[], list["Sample"]], *, save: bool
-    ) -> Judgement:
+    def judge(self, pair: Pair, judgement: Judgement, baseline: Run, noise: Callable[[], list["Sample"]]) -> Judgement:
         """A pair with no verdict says nothing of its baseline."""
         if judgement.verdict not in ("pass", "fail"):
             return judgement
         if pair.baseline.folder not in self._checks:
-            self._checks[pair.baseline.folder] = self._check(pair, baseline, noise, save=save)
+            self._checks[pair.baseline.folder] = self._check(pair, baseline, noise)
         check = self._checks[pair.baseline.folder]
-        return with_checks(judgement, [check], "they differ from the golden at " if check.verdict == "fail" else "")
+        return with_checks(
+            judgement, [check], "the baseline differs from its golden at " if check.verdict == "fail" else ""
+        )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -73,8 +74,8 @@ def judge_folders(baseline: Run, candidate: Run, level: Level, checks: Checks) -
     return _judge_runs(_roles(baseline, candidate, noise), level, checks, lambda: measure_noise(baseline, noise))
 
 
-def judge_plan(plan: Plan, outcomes: dict[str, Outcome], *, save_goldens: bool) -> list[PairResult]:
-    goldens = Goldens(plan) if plan.occasion.golden.dir else None
+def judge_plan(plan: Plan, outcomes: dict[str, Outcome], folder: Path) -> list[PairResult]:
+    goldens = Goldens(plan, folder) if plan.occasion.golden.dir else None
 
     @functools.lru_cache(maxsize=4)
     def measured(baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:
@@ -84,7 +85,7 @@ def judge_plan(plan: Plan, outcomes: dict[str, Outcome], *, save_goldens: bool) 
         baseline, candidate, *noise = (outcomes[run.folder].run for run in (pair.baseline, pair.candidate, *pair.noise))
         samples = functools.partial(measured, pair.baseline, pair.noise)
         judgement = _judge_runs(_roles(baseline, candidate, noise), pair.level, pair.checks, samples)
-        return goldens.judge(pair, judgement, baseline, samples, save=save_goldens) if goldens else judgement
+        return goldens.judge(pair, judgement, baseline, samples) if goldens else judgement
 
     return [
         PairResult(point, judge_pair(point) if isinstance(point, Pair) else Judgement(point.verdict, point.reason))

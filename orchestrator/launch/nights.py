@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.checks.trend import check_costs, find_trend, missed_between, past_of
-from orchestrator.checks.verdict import with_checks
+from orchestrator.checks.verdict import Check, with_checks
 from orchestrator.config.schema import SIDES, History, Request
 from orchestrator.errors import UsageError
 from orchestrator.launch import cluster
@@ -20,6 +20,7 @@ from orchestrator.launch.folder import choose_folder
 from orchestrator.paths import file_name
 from orchestrator.plan.differences import described
 from orchestrator.plan.spec import Occasion, Pair, Plan
+from orchestrator.record import files
 from orchestrator.record.night import Night, PairNight
 from orchestrator.report.result import PairResult, Past, Result
 from orchestrator.store import output
@@ -45,12 +46,14 @@ def occasion_of(request: Request, plan: Plan) -> Occasion:
         command = shlex.split(history.on_change) if isinstance(history.on_change, str) else history.on_change
     except ValueError as error:
         raise UsageError(f"history.on_change: {error}. Close the quote, or give a list.") from None
-    name = history.name or request.name
+    script = request.points[0].baseline.recipe.path if request.name == "script" else None
+    name = history.name or (f"script-{Path(script).stem}" if script else request.name)
+    folder = name if file_name(name) == name else f"{file_name(name)}-{files.digest(name)[:8]}"
     return Occasion(
         started=datetime.now(UTC).isoformat(timespec="microseconds"),
         working_folder=str(Path.cwd()),
         code=code_versions(plan),
-        series=str(Path(_absolute(config.history_dir), file_name(name))) if config.history_dir else None,
+        series=str(Path(_absolute(config.history_dir), folder)) if config.history_dir else None,
         history=dataclasses.replace(history, name=name, on_change=command),
         golden=dataclasses.replace(golden, dir=_absolute(golden.dir) if golden.dir else None),
     )
@@ -125,9 +128,9 @@ def record(result: Result) -> tuple[Result, bool]:
         first_time, nights = not series.has(occasion.started), series.nights()
         earlier = [night for night in nights if night.started < occasion.started]
         result, tonight = _beside(result, earlier)
-        series.add(tonight)
         good = [night for night in earlier if night.verdict == "pass"][-1:]
         if first_time:
+            series.add(tonight)
             series.prune(settings.keep, {night.folder for night in (*good, tonight)})
     shown = [*earlier, tonight][-_SHOWN_NIGHTS:]
     renamed = len(tonight.pairs) == 1 and earlier and len(earlier[-1].pairs) == 1
@@ -143,6 +146,15 @@ def record(result: Result) -> tuple[Result, bool]:
         pair.trend and pair.trend.change and pair.trend.before != pair.state for pair in result.pairs
     )
     return dataclasses.replace(result, past=past), bool(first_time and news)
+
+
+def unrecorded(result: Result, error: OSError) -> Result:
+    """Limits that could not be checked take a pass away."""
+    settings = result.plan.occasion.history
+    limited = settings.max_slowdown or settings.max_memory_growth
+    check = Check("history", "error" if limited else "not_checked", f"the history could not be used ({error})")
+    pairs = [dataclasses.replace(pair, judgement=with_checks(pair.judgement, [check], "")) for pair in result.pairs]
+    return dataclasses.replace(result, pairs=pairs)
 
 
 def notify(result: Result) -> str | None:

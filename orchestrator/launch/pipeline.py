@@ -111,6 +111,8 @@ def _launch_in(
         if not adopted:
             write_plan(request, plan, folder)
             save_plan(folder, plan, keys)
+            if plan.occasion.golden.dir:
+                Goldens(plan).copy_into(folder)
         show_plan(console, plan, folder)
         with RunProgress(console, len(plan.runs)).shown() as progress:
             runner = Runner(plan, folder, keys, progress, _cache(config), None if on_cluster else fingerprints)

@@ -59,6 +59,8 @@ def _experts(family: str, fields: _Fields, layers: int) -> Experts | None:
     if size("num_experts_per_tok") > count:
         raise UsageError(f"The model's num_experts_per_tok is more than its {count} experts.")
     dense = (fields.get("mlp_only_layers") or ()) if family == "qwen3_moe" else ()
+    if not (isinstance(dense, list | tuple) and all(type(layer) is int for layer in dense)):
+        raise UsageError(f"The model's mlp_only_layers is {dense!r}. It should be a list of whole numbers.")
     return Experts(count, size("num_experts_per_tok"), width, shared * width, frozenset(sparse).difference(dense))
 
 

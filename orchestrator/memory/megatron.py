@@ -139,6 +139,19 @@ def _layer(shape: Shape, sparse: bool, setup: Megatron) -> list[Module]:
     ]
 
 
+def _selective_work(shape: Shape, setup: Megatron) -> int:
+    """The most that one module needs while it is computed again."""
+    sparse = {shape.is_sparse(layer) for layer in range(shape.layers)} if setup.recompute == "selective" else ()
+    return max(
+        (
+            sum(size for part in shape.layer(kind) for size, modules in _terms(shape, part, setup) if module in modules)
+            for kind in sparse
+            for module in setup.recompute_modules
+        ),
+        default=0,
+    )
+
+
 def _chunk_activations(layers: list[int], stream: int, setup: Megatron) -> tuple[int, int]:
     """What a run of layers keeps, and how much more it needs while it recomputes."""
     count = setup.recompute_layers
@@ -175,12 +188,13 @@ def _stage(shape: Shape, setup: Megatron, stage: int, chunks: list[list[list[Mod
         strict=True,
     )
     in_flight, logits = _in_flight(stage, setup), (_BF16 + _FP32) * setup.tokens * vocabulary * last
-    recomputing = max(more) > logits + 2 * stream * last
+    work = max(*more, _selective_work(shape, setup))
+    recomputing = work > logits + 2 * stream * last
     at_peak = {kind: sum(getattr(module, kind) for module in modules) for kind in ("weights", "gradients", "optimizer")}
     keys = _BF16 * setup.tokens * shape.key_value_heads // setup.tp * (shape.key_size + shape.value_size)
     gathered = _BF16 * setup.tokens * shape.hidden * (setup.own_tokens < setup.tokens)
     at_peak |= {
-        "activations": round(in_flight * sum(kept)) + (max(more) if recomputing else 2 * stream * last),
+        "activations": round(in_flight * sum(kept)) + (work if recomputing else 2 * stream * last),
         "logits": 0 if recomputing else logits,
         "communication": 2 * stream * (setup.pp > 1) + gathered + 2 * keys * (setup.cp > 1),
     }

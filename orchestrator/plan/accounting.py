@@ -120,6 +120,8 @@ def check_question(question: Question) -> None:
             raise UsageError(f"{key} means nothing to Megatron's accounting.{mend}")
     if "train.precision" in stated and question.spec.side.train.precision == "fp32":
         raise UsageError("Megatron's accounting is for train.precision=bf16 or fp16.")
+    if "estimate.etp" in stated and not shape_of(question.spec).experts:
+        raise UsageError("estimate.etp needs a model with experts.")
     for key, methods in (("recompute_layers", ("block", "uniform")), ("recompute_modules", ("selective",))):
         if f"estimate.{key}" in stated and settings.recompute not in methods:
             raise UsageError(f"estimate.{key} needs estimate.recompute={' or '.join(methods)}.")

@@ -245,22 +245,39 @@ class _Planner:
         try:
             return self._pair(point)
         except _Refusal as refusal:
-            # One point of a grid may not exist. A suite's entry that does not would be a test lost in silence.
-            verdict = "error" if point.group and not point.axes else refusal.verdict
             return Refused(
                 name=self._name(point, "pair"),
                 axes=point.axes,
-                verdict=verdict,
+                verdict=refusal.verdict,
                 reason=refusal.reason,
                 group=point.group,
             )
 
 
+def _check_known_failures(request: Request) -> None:
+    labels: dict[tuple[str, str], list[str]] = {}
+    for point in request.points:
+        labels.setdefault((point.group, point.config.known_failure.pairs), []).append(label(point.axes))
+    for (_, pattern), found in labels.items():
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in found):
+            raise UsageError(f"known_failure.pairs={pattern} matches no point of the grid, such as {found[0]!r}.")
+
+
 def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
     check_launcher(request.config.launcher)
-    check_estimate_keys(request.config.estimate)
+    for point in request.points:
+        check_estimate_keys(point.config.estimate)
+    _check_known_failures(request)
     planner = _Planner(machine, InputReader(fetch_weights=fetch_weights))
     points = tuple(planner.plan(point) for point in request.points)
+    # A point of a grid may not exist. A suite's entry with no point that does would be a test lost in silence.
+    tested = {"", *(point.group for point in points if isinstance(point, Pair))}
+    points = tuple(
+        dataclasses.replace(point, verdict="error")
+        if isinstance(point, Refused) and point.group not in tested
+        else point
+        for point in points
+    )
     if not planner.runs:
         refused = [point for point in points if isinstance(point, Refused)]
         reasons = "".join(f"\n  {point.name}: {point.reason}" for point in refused[:10])

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 from orchestrator.config.schema import Config
-from orchestrator.plan.footprint import host_memory, rank_memory, shape_of
+from orchestrator.plan.footprint import host_memory, least_memory, shape_of
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 
@@ -18,7 +18,7 @@ def _chain(spec: RunSpec) -> list[RunSpec]:
 
 
 def _excess(spec: RunSpec, config: Config, machine: Machine, slack: float) -> str | None:
-    if (needed := rank_memory(spec)) is None:
+    if (needed := least_memory(spec)) is None:
         return None
     here = config.launcher.name == "local"
     gpus = [gpu.memory for gpu in machine.gpus if gpu.memory and here and spec.device == "cuda"]
@@ -47,7 +47,7 @@ def _advice(specs: list[RunSpec], config: Config, machine: Machine) -> str:
     def fits(layers: int, length: int) -> bool:
         return not any(_excess(_smaller(spec, layers, length), config, machine, 1 / _ERROR) for spec in specs)
 
-    layers = max(shape_of(spec).layers for spec in specs if rank_memory(spec))
+    layers = max(shape_of(spec).layers for spec in specs if least_memory(spec) is not None)
     length = max(spec.side.train.seq_len for spec in specs)
     unit = 4 * max(spec.side.parallelism.cp for spec in specs)
     lengths = range(unit, length + 1, unit)

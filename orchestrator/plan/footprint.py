@@ -106,14 +106,24 @@ def rank_memory(spec: RunSpec) -> int | None:
     return None
 
 
+def least_memory(spec: RunSpec) -> int | None:
+    """The estimate; or where only the model is covered, its weights and gradients, spread as thinly as they can be."""
+    with contextlib.suppress(UsageError):
+        sharing = spec.world_size // spec.side.parallelism.dp_replicate
+        return rank_memory(spec) or (not spec.side.fsdp.offload) * 2 * _weight_bytes(spec) // sharing
+    return None
+
+
+def _weight_bytes(spec: RunSpec) -> int:
+    return _BYTES[spec.side.model.dtype] * shape_of(spec).parameters
+
+
 def host_memory(spec: RunSpec) -> int:
-    """Of all ranks together. With no estimate, a checkpoint's size stands in, with its gradients and moments."""
-    tensors = rank_memory(spec)
-    if tensors is None:
+    """Of all ranks together. For a model that is not covered, its checkpoint stands in, with gradients and moments."""
+    if (tensors := least_memory(spec)) is None:
         weights = Path(spec.model.folder).glob("*.safetensors") if spec.model.folder else ()
         tensors = 4 * sum(path.stat().st_size for path in weights)
-    elif spec.device == "cuda":
-        tensors = 0
-    if rank_memory(spec) and (spec.model.folder is None or spec.side.fsdp.version == 1):  # loaded whole at first
-        tensors = max(tensors, _BYTES[spec.side.model.dtype] * shape_of(spec).parameters)
+    else:
+        loaded_whole = spec.model.folder is None or spec.side.fsdp.version == 1
+        tensors = max(tensors * (spec.device == "cpu"), loaded_whole * _weight_bytes(spec))
     return spec.world_size * (tensors + _PROCESS * (4 if spec.device == "cuda" else 1))

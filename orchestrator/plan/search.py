@@ -1,6 +1,5 @@
 """The layouts of a number of devices that fit in their memory."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ class Found:
         return [
             f"{key}={str(value).lower()}"
             for key, value in changes.items()
-            if not (type(value) is int and value == 1 and key != "estimate.etp")
+            if value != 1 or not key.startswith(("parallelism.", "estimate.pp"))
         ]
 
 
@@ -85,13 +84,19 @@ def _recompute_options(question: Question) -> list[Changes]:
 
 def search(question: Question, devices: int, memory: float) -> list[Found]:
     """Each layout recomputes only if it must. Those that split the model least come first, with the most headroom."""
-    found = []
+    found, broken, possible = [], list[Impossible](), False
     for layout in _layouts(question, devices):
-        with contextlib.suppress(Impossible):
+        try:
             for number, option in enumerate(_recompute_options(question)):
                 result = answer(question.having(layout | option))
+                possible = possible or result.devices == devices
                 if result.devices == devices and result.estimate.peak <= memory:
                     order = number, math.prod(layout.get(key, 1) for key in _SPLITS), result.estimate.peak
                     found.append((order, Found(layout | option, result)))
                     break
+        except Impossible as rule:
+            broken.append(rule)
+    if not possible:
+        why = f"For the first: {broken[0]}" if broken else "The sizes that are set do not multiply to that number."
+        raise Impossible(f"No layout of {devices} devices can exist. {why}")
     return [one for _, one in sorted(found, key=lambda item: item[0])]

@@ -114,4 +114,6 @@ def show_search(console: Console, shape: Shape, question: Question, found: list[
     for one in found[:_MOST_LAYOUTS]:
         rows.append((size(one.answer.estimate.peak), size(_headroom(settings, one.answer)), " ".join(one.overrides)))
     print_rows(console, rows)
+    for number, stage in enumerate(found[0].answer.estimate.stages) if settings.modules else ():
+        _show_modules(console, number, stage)
     console.print(_RESERVE)

@@ -20,7 +20,7 @@ def _repositories(plan: Plan) -> Iterator[Path]:
     specs = {(run.spec.interpreter, run.spec.settings["script"]): run.spec for run in plan.runs}.values()
     sources = {root for spec in specs for root, installed in code_roots(spec).items() if not installed}
     for folder in {Path.cwd(), *sources}:
-        if "site-packages" not in folder.parts:
+        if folder.is_dir() and "site-packages" not in folder.parts:
             yield from [parent for parent in (folder, *folder.parents) if (parent / ".git").exists()][:1]
 
 

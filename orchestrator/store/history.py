@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from orchestrator.record import files
 from orchestrator.record.night import FORMAT_VERSION, Night
 from orchestrator.store import output
 
+_STAMPED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(_\d+)?")
 _NIGHT = TypeAdapter(Night)
 
 
@@ -49,7 +51,9 @@ class Series:
     def prune(self, keep: int, spared: set[str]) -> None:
         """Only launches that the history itself placed are ever removed."""
         placed = [
-            path.parent for path in self.launches.glob(f"*/{files.OUTPUT_MARKER}") if not path.parent.is_symlink()
+            path.parent
+            for path in self.launches.glob(f"*/{files.OUTPUT_MARKER}")
+            if _STAMPED.fullmatch(path.parent.name) and not path.parent.is_symlink()
         ]
         for folder in sorted(placed, key=lambda path: path.name)[:-keep]:
             if folder.name not in {Path(name).name for name in spared} and not output.in_use(folder):
