@@ -1,6 +1,5 @@
 """A model's modules and parameters, under names that do not depend on wrappers or layout."""
 
-import gc
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,29 +53,6 @@ class Plain:
 
     def state(self, value: torch.Tensor) -> torch.Tensor:
         return value
-
-
-def _alive(kind: type) -> list[Any]:
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
-
-
-def is_bystander(module: torch.nn.Module) -> bool:
-    """Whether this is a model that others are trained beside, such as a teacher that was not frozen."""
-    held = {id(tensor) for found in _alive(torch.optim.Optimizer) for tensor in held_by(found)}
-    return bool(held) and not any(id(parameter) in held for parameter in outermost(module).parameters())
-
-
-def outermost(module: torch.nn.Module) -> torch.nn.Module:
-    """The whole model of which this is a part. A script may call the parts itself, or the model's `forward`."""
-    alive, seen = _alive(torch.nn.Module), {id(module)}
-    while parents := [
-        found
-        for found in alive
-        if id(found) not in seen and any(child is module for child in vars(found).get("_modules", {}).values())
-    ]:
-        module = max(parents, key=lambda parent: len(list(parent.modules())))
-        seen.add(id(module))
-    return module
 
 
 class ModelView:

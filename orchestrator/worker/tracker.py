@@ -9,14 +9,14 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
 from orchestrator.worker.facts import Facts
-from orchestrator.worker.model_view import ModelView, held_by, is_bystander, outermost
+from orchestrator.worker.finding import Finder, outermost
+from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.noise import Perturbation
 from orchestrator.worker.patches import fsdp_state, grad_scaler, module_calls, ring_attention, top_k, training_calls
 from orchestrator.worker.patches.ring_attention import SequenceShard
@@ -52,8 +52,7 @@ class Tracker:
         self._sequence: SequenceShard | None = None
         self._running: list[str] = []  # the modules whose forward pass is under way, outermost first
         self._in_other_model = False
-        self._bystanders: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
-        self._looked_up: WeakSet[torch.nn.Module] = WeakSet()
+        self._finder = Finder(expects_bystanders=self._is_script)
         self._loss_scale: torch.Tensor | float = 1.0
         self._begin_step()
         module_calls.watch(self._on_call)
@@ -127,7 +126,7 @@ class Tracker:
             self._model = None
             self._begin_step()
         known = self._model is not None and module in self._model.modules
-        if not (known or self._trains(module)):
+        if not (known or self._finder.is_trained(module, first=self._model is None)):
             return None
         self._go_on()
         if self._model is None:
@@ -144,19 +143,6 @@ class Tracker:
         if self._model.name_of(module) == self._model.name_of(self._entry):  # with or without its wrapper
             self._entry = module
         return self._model
-
-    def _trains(self, module: torch.nn.Module) -> bool:
-        """The first part of a model that a script calls may be a frozen one."""
-        if self._is_script and not module.training and any(True for _ in module.parameters()):
-            if module not in self._bystanders:
-                self._bystanders[module] = is_bystander(module)
-            if self._bystanders[module]:
-                return False
-        trainable = {parameter.requires_grad for parameter in module.parameters()}
-        if self._model is None and trainable == {False} and module not in self._looked_up:
-            self._looked_up.add(module)
-            return any(parameter.requires_grad for parameter in outermost(module).parameters())
-        return True in trainable
 
     def _take_initial_weights(self, model: ModelView) -> None:
         if self._known == len(model.parameters):
