@@ -116,7 +116,7 @@ def test_a_grid_of_100_large_pairs_is_a_matrix_and_stays_small(browser, result, 
     visit(browser, tmp_path)
     cells = select(browser, ".matrix td")
     assert (len(select(browser, ".matrix tr")), len(cells), cells[0].text, cells[1].text) == (
-        11,
+        12,
         100,
         "\u2717 fail",
         "\u2713 pass",

@@ -2,13 +2,9 @@
 
 import dataclasses
 import fnmatch
-import re
-from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from orchestrator.config import trees
 from orchestrator.config.schema import Checks, Level, Point, Request
 from orchestrator.errors import UsageError
 from orchestrator.paths import file_name
@@ -19,10 +15,10 @@ from orchestrator.plan.fit import misfit
 from orchestrator.plan.inputs import InputReader, Inputs
 from orchestrator.plan.layout import legs
 from orchestrator.plan.machine import Machine
+from orchestrator.plan.names import Names, candidate_label, label
 from orchestrator.plan.rules import impossibilities, needs_cuda
 from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec, matters_to_script
 from orchestrator.record import files
-from orchestrator.secrets import HIDDEN
 
 _SAME_SIDES = (
     "The two sides are the same. Choose an experiment (+experiment=cp_equivalence; `list` shows them), "
@@ -33,30 +29,6 @@ _SAME_SIDES = (
 class _Refusal(Exception):
     def __init__(self, verdict: Literal["skipped", "error"], reason: str) -> None:
         self.verdict, self.reason = verdict, reason
-
-
-def label(settings: dict[str, Any]) -> str:
-    """`cp=2,precision=bf16`: each key without the parts that tell nothing."""
-
-    def short(key: str) -> str:
-        return re.sub(r"^(candidate\.|case$)|\b(parallelism|train|overrides|config)\.", "", key)
-
-    def shown(key: str, value: Any) -> str:
-        if trees.is_secret(key):
-            return HIDDEN
-        if isinstance(value, list):
-            return " ".join(map(str, value))
-        is_path = key.lower().endswith("path") and isinstance(value, str)
-        return Path(value).name if is_path else value if isinstance(value, str) else str(value).lower()
-
-    return ",".join(f"{short(key)}={shown(key, value)}".removeprefix("=") for key, value in settings.items())
-
-
-def _candidate_label(differing: differences.Differences) -> str:
-    sharded = {"parallelism.cp", "parallelism.dp_shard"} & differing.keys()
-    shown = [key for key in differing if not (sharded and key == "fsdp.version")]
-    shown = [key for key in shown if not key.startswith("accelerate_config.")] or shown
-    return label({key: differing[key][1] for key in shown[:4]}) + (",..." if shown[4:] else "")
 
 
 def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
@@ -97,20 +69,11 @@ def _cluster_device(point: Point, sides: list[Inputs]) -> tuple[Device, str]:
     return device, f"device: {device}, " + (f"since {why}" if asked == "auto" else "as asked")
 
 
-class _Names:
-    def __init__(self) -> None:
-        self._used: Counter[str] = Counter()
-
-    def unique(self, name: str) -> str:
-        self._used[name.lower()] += 1  # some file systems ignore case
-        return name if self._used[name.lower()] == 1 else self.unique(f"{name}-{self._used[name.lower()]}")
-
-
 class _Planner:
     def __init__(self, machine: Machine, reader: InputReader) -> None:
         self._machine, self._reader = machine, reader
         self.runs: dict[str, PlannedRun] = {}
-        self._folders, self._pair_names = _Names(), _Names()
+        self._folders, self._pair_names = Names(), Names()
 
     def _device(self, point: Point, sides: list[Inputs]) -> tuple[Device, str]:
         if _on_cluster(point):
@@ -217,7 +180,7 @@ class _Planner:
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
         level = checks.level or differences.default_level(differing, ours.settings, theirs.settings)
-        name, known = self._name(point, point.case or _candidate_label(differing)), point.config.known_failure
+        name, known = self._name(point, point.case or candidate_label(differing)), point.config.known_failure
         baseline = self._run(ours, "baseline")
         theirs, after = _starting_from(baseline, theirs)
         return Pair(

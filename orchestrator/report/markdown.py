@@ -30,9 +30,9 @@ def _blocks(document: Document) -> Iterator[str]:
     yield f"## {_verdict(document['verdict']).upper()}: {_text(document['name'])} ({words.tally(document)})"
     yield "\n".join(f"- {_text(line)}" for line in words.night_lines(document))
     pairs = words.by_urgency(document)
-    for pair in [pair for pair in pairs if words.needs_a_look(pair) or words.pair_history(pair)][:_MOST_DETAILED]:
+    for pair, others in words.leads(document)[:_MOST_DETAILED]:
         yield f"**{_verdict(words.state(pair))}: {_text(pair['name'])}.** {_text(pair['reason'])}"
-        yield "\n".join(f"- {_text(line)}" for line in words.explanation(pair))
+        yield "\n".join(f"- {_text(line)}" for line in (*words.explanation(pair), others) if line)
         yield _code(pair["command"]) if "command" in pair else ""
     yield _text(words.common_line(document) or "")
     rows = [

@@ -29,12 +29,12 @@ def _advice(pair: Document, notes: tuple[str, ...], folder: Path, *, alone: bool
     return lines
 
 
-def _show_pair(console: Console, result: Result, pair: Document) -> None:
+def _show_pair(console: Console, result: Result, pair: Document, others: str | None = None) -> None:
     alone = len(result.pairs) == 1
     notes = next((one.judgement.notes for one in result.pairs if one.point.name == pair["name"]), ())
     console.print()
     console.print(badge(words.state(pair)) + Text(f" {pair['name']}: {pair['reason']}", style="not bold default"))
-    if advice := _advice(pair, notes, result.folder, alone=alone):
+    if advice := _advice(pair, (*notes, *filter(None, [others])), result.folder, alone=alone):
         console.print(textwrap.indent("\n".join(advice), "  "), soft_wrap=True)
     if alone and pair["checks"]:
         console.print()
@@ -47,11 +47,12 @@ def _show_pair(console: Console, result: Result, pair: Document) -> None:
 
 
 def _show_sweep(console: Console, result: Result, document: Document) -> None:
-    ran = [pair for pair in words.by_urgency(document) if pair["baseline"]]
-    notable = [pair for pair in ran if words.needs_a_look(pair) or words.pair_history(pair)]
-    notable += [pair for pair in ran if pair["fp32_command"] and pair not in notable][:1]
-    for pair in notable[:_MOST_DETAILED]:
-        _show_pair(console, result, pair)
+    notable = [(pair, others) for pair, others in words.leads(document) if pair["baseline"]]
+    notable += [
+        (pair, None) for pair in document["pairs"] if pair.get("fp32_command") and not words.pair_history(pair)
+    ][:1]
+    for pair, others in notable[:_MOST_DETAILED]:
+        _show_pair(console, result, pair, others)
     console.print()
     rows: list[tuple[Text | str, ...]] = [("pair", "verdict", "loss alone", "reason")]
     for pair in document["pairs"]:

@@ -49,6 +49,19 @@ def by_urgency(document: Document) -> list[Document]:
     return sorted(document["pairs"], key=urgency)
 
 
+def leads(document: Document) -> list[tuple[Document, str | None]]:
+    """The pairs that need a look or have changed. Of those that went the same way, the first stands for all."""
+    alike: dict[str, list[Document]] = {}
+    for pair in by_urgency(document):
+        if needs_a_look(pair) or pair_history(pair):
+            how = pair["first_divergence"] or (pair["verdict"] != "pass" and pair["reason"])
+            alike.setdefault(repr((state(pair), how, pair["known_failure"], pair_history(pair))), []).append(pair)
+    return [
+        (first, f"the same in {plural(len(others), 'more pair')}, such as {others[0]['name']}" if others else None)
+        for first, *others in alike.values()
+    ]
+
+
 def _known_failure(known: Document) -> str:
     where = f"at step {known['step']}, in the {known['quantity']}"
     return {

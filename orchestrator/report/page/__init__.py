@@ -35,7 +35,6 @@ def to_html(result: Result, document: Document) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.tests["needs_a_look"] = words.needs_a_look
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     pairs = [pair | {"number": number} for number, pair in enumerate(document["pairs"])]
     document = document | {"pairs": pairs}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.checks.trend import past_of
-from orchestrator.plan.build import label
+from orchestrator.plan.names import axis_name, axis_value
 from orchestrator.report.result import Past
 from orchestrator.report.words import Document
 
@@ -16,8 +16,10 @@ _WIDEST = 12
 @dataclass(frozen=True)
 class Matrix:
     title: str
-    columns: list[str]
-    rows: dict[str, list[Document | None]]
+    down: list[str]  # the names of the axes
+    across: list[str]
+    columns: list[tuple[str, ...]]
+    rows: dict[tuple[str, ...], list[Document | None]]
 
 
 def _column_axes(values: dict[str, int]) -> list[str]:
@@ -34,17 +36,23 @@ def _matrix(title: str, pairs: list[Document]) -> Matrix | None:
     keys = dict.fromkeys(key for pair in pairs for key in pair["axes"])
     values = {key: len({json.dumps(pair["axes"].get(key)) for pair in pairs}) for key in keys}
     across = _column_axes(values)
-    cells = {
-        tuple(
-            label({key: value for key, value in pair["axes"].items() if (key in across) == column})
-            for column in (False, True)
-        ): pair
-        for pair in pairs
-    }
-    if len(keys) < 2 or not across or len(cells) < len(pairs):
+    down = [key for key in keys if key not in across]
+
+    def place(pair: Document, axes: list[str]) -> tuple[str, ...]:
+        return tuple(axis_value(key, pair["axes"][key]) if key in pair["axes"] else "" for key in axes)
+
+    cells = {(place(pair, down), place(pair, across)): pair for pair in pairs}
+    if not (down and across) or len(cells) < len(pairs):
         return None
-    rows, columns = (list(dict.fromkeys(place[part] for place in cells)) for part in (0, 1))
-    return Matrix(title, columns, {row: [cells.get((row, column)) for column in columns] for row in rows})
+    rows, columns = (list(dict.fromkeys(places[part] for places in cells)) for part in (0, 1))
+    names = ([axis_name(key) or key for key in axes] for axes in (down, across))
+    return Matrix(
+        title,
+        next(names),
+        next(names),
+        columns,
+        {row: [cells.get((row, column)) for column in columns] for row in rows},
+    )
 
 
 def matrices(pairs: list[Document]) -> tuple[list[Matrix], list[Document]]:
