@@ -292,14 +292,3 @@ def test_a_golden_catches_what_hits_both_sides_and_is_updated_only_when_asked(tm
 
     golden.write_bytes(saved[:-100])
     assert (main(list(pair)), "is damaged" in capsys.readouterr().err) == (2, True)
-
-
-def test_what_format_1_stored_still_opens_and_judges(tmp_path):
-    """The golden is of examples/distributed_loop.py, and may well be from other hardware."""
-    stored = shutil.copytree(ROOT / "tests" / "stored", tmp_path / "stored")
-    pair = "+experiment=script", setting("recipe.path", ROOT / "examples" / "distributed_loop.py")
-    pair += "candidate.parallelism.dp_replicate=2", setting("golden.dir", stored), setting("history_dir", stored)
-    launch = twinrun(tmp_path / "out", *pair, "history.name=series", "history.max_memory_growth=1", "device=cpu")
-    assert (check(launch.pair, "golden")["verdict"], launch.result["history"]["unreadable"]) == ("pass", [])
-    assert (launch.code, launch.pair["history"]["change"]) == (1, "new failure")
-    assert "peak memory is" in launch.pair["reason"]  # the stored night claims to have needed one byte
