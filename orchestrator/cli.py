@@ -135,12 +135,13 @@ def _run(arguments: Sequence[str] | None) -> int:
     if options.column and command != "compare":
         raise UsageError("--column is for `compare`.")
     if command == "compare":
-        from orchestrator.launch.compare import compare
+        from orchestrator.launch.compare import check_keys, compare
 
         if len(words) < 2 or ("=" in words[1] and not Path(words[1]).exists()):
             raise UsageError("`compare` takes two run folders or loss logs, the baseline first.")
-        request = build_request(parse_overrides(words[2:], multirun=False), catalog)
-        request = dataclasses.replace(request, name="compare", program=_program(None))
+        overrides = parse_overrides(words[2:], multirun=False)
+        check_keys([override.key for override in overrides])
+        request = dataclasses.replace(build_request(overrides, catalog), name="compare", program=_program(None))
         return _show(compare([Path(word).expanduser() for word in words[:2]], options.column, request), console)
     request = build_launch(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:

@@ -100,9 +100,8 @@ def build_trainer(job: Job) -> Trainer:
         features.convert_to_fp8(model, settings)
     schedule = Schedule(job, model, fill=empty and not job.resume_from)
     trainer = Trainer(model=model, args=arguments, train_dataset=build_rows(settings, job.folder), callbacks=[schedule])
-    if trainer.is_fsdp_enabled and any(
-        side["fsdp"]["mixed_precision"].values()
-    ):  # accelerate's config has no keys for it
+    # accelerate's config has no keys for it.
+    if trainer.is_fsdp_enabled and any(side["fsdp"]["mixed_precision"].values()):
         trainer.accelerator.state.fsdp_plugin.mixed_precision_policy = features.precision_policy(settings)
     return trainer
 

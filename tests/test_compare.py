@@ -123,6 +123,14 @@ def test_logs_are_aligned_by_step_and_judged(tmp_path, capsys, theirs, code, wor
     assert (launch.code, words in launch.pair["reason"]) == (code, True), launch.text
 
 
+@pytest.mark.parametrize("key", ["train.steps=3", "history_dir=past", "golden.update=true", "known_failure.reason=why"])
+def test_a_key_that_compare_would_ignore_is_refused(tmp_path, capsys, key):
+    for name in "ab":
+        (tmp_path / name).write_text("[2.5, 2.25]")
+    launch = compare(tmp_path, capsys, tmp_path / "a", tmp_path / "b", key)
+    assert (launch.code, f"not {key.partition('=')[0]}." in launch.text) == (2, True), launch.text
+
+
 def test_two_columns_of_one_export_can_be_compared(tmp_path, capsys):
     (log := tmp_path / "export.csv").write_text("Step,a - train/loss,b - train/loss\n1,2.5001,2.5101\n")
     columns = "--column", "a - train/loss", "--column", "b - train/loss"

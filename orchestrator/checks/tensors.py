@@ -83,9 +83,8 @@ def _success(name: str, evidence: Evidence, quantity: str) -> Check:
     details: dict[str, Any] = {"tensors": count, "closest_to_limit": distance.names[column], "relative_error": relative}
     details["share_of_limit"] = max(0.0, float(used[step, column]))
     tensors = f"{count} tensors, " if quantity != "output" else ""
-    same_bits = (
-        quantity == "weights" and distance.same_bits[judged].all()
-    )  # whose sketches differ by their own rounding
+    # Equal weights have sketches that differ by their own rounding.
+    same_bits = quantity == "weights" and distance.same_bits[judged].all()
     if evidence.limits.bits or same_bits or not distance.error[judged].any():
         return Check(name, "pass", f"{tensors}equal", details)
     if evidence.level == "approximate":

@@ -54,11 +54,14 @@ def _judge(ours: Run | Log, theirs: Run | Log, request: Request) -> Judgement:
     return judge_logs(first, second, checks, list(checks.require) if asked else [])
 
 
+def check_keys(keys: list[str]) -> None:
+    for key in keys:
+        if not (key.startswith("checks.") or key == "output_dir"):
+            raise UsageError(f"`compare` runs nothing, so it takes only checks.* and output_dir, not {key}.")
+
+
 def compare(paths: list[Path], columns: list[str], request: Request) -> Result:
     began = time.monotonic()
-    for line in request.points[0].overrides:
-        if not line.startswith("checks."):
-            raise UsageError(f"`compare` runs nothing, so it takes only checks.* and output_dir, not {line}.")
     if len(request.points) > 1 or len(columns) > 2:
         raise UsageError(
             "`compare` judges one pair: it takes no sweep, and --column once for both logs, or once for each."

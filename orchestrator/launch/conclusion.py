@@ -17,10 +17,8 @@ def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: floa
     from orchestrator.launch.judging import judge_plan  # imports torch
 
     pairs = judge_plan(plan, outcomes, folder)
-    result, news = (
-        Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began),
-        False,
-    )
+    result = Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began)
+    news = False
     try:
         if plan.occasion.series:
             result, news = nights.record(result)

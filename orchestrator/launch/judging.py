@@ -34,9 +34,8 @@ _FAULTS = {
     "bad_record": "left an unusable record",
 }
 
-torch.testing.assert_close(
-    torch.ones(1), torch.ones(1)
-)  # its first call imports much of torch, which is best done while ranks start
+# Its first call imports much of torch, which is best done while ranks start.
+torch.testing.assert_close(torch.ones(1), torch.ones(1))
 torch.set_num_threads(1)  # the ranks need the cores, and sums must not depend on how many there are
 
 

@@ -95,9 +95,9 @@ class Result:
 
     def command(self, pair: Pair, *extra: str) -> str:
         """The command line that runs this pair alone."""
-        replaced = {line.partition("=")[0] for line in extra} | (
-            {"golden.dir"} if extra else set()
-        )  # of another config
+        replaced = {line.partition("=")[0] for line in extra}
+        if extra:
+            replaced.add("golden.dir")  # whose goldens are of another config
         kept = (line for line in pair.overrides if line.partition("=")[0] not in replaced)
         return shlex.join([*self.plan.program, *kept, *extra])
 

@@ -126,9 +126,8 @@ class Recorder:
         if look_again:
             self._parts["weights"] = {}
         self._parts["weights"] |= self._weights(self._model.parameters.keys() - self._parts["weights"].keys())
-        if (
-            self._model.others
-        ):  # a model that is not trained in this step may hold any gradients, as a GAN's critic does
+        # A model that is not trained in this step may hold any gradients, as a GAN's critic does.
+        if self._model.others:
             self._parts["gradient"] = {
                 name: part for name, part in self._parts["gradient"].items() if name in self._rates
             }
