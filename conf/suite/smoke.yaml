@@ -1,4 +1,4 @@
-description: The main features on tiny models, in about a minute
+description: The main features on tiny models, in under a minute
 overrides:
   train.steps: 4
 experiments:
