@@ -54,6 +54,7 @@ SABOTAGED = {
     "miscompiled": (COMPILE, "fail", "forward pass"),
     "compile_skipped": (COMPILE, "error", "train.compile was to be on"),
     "shards_swapped": (RESHARD, "fail", "the loaded value of lm_head.weight"),
+    "signs_flipped": (RESHARD, "fail", "the loaded value of lm_head.weight"),
     "moments_dropped": (RESHARD, "fail", "optimizer's exp_avg_sq"),
     "state_emptied": (RESHARD, "fail", "is empty after loading"),
     "state_dict_lies": (RESHARD, "fail", "state_dict() against get_model_state_dict"),

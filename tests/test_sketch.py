@@ -65,7 +65,7 @@ def test_the_hash_sees_one_bit_a_swap_and_a_sign_but_not_negative_zero():
 
 def test_the_sketch_is_the_one_that_stored_records_use():
     found = summary(torch.arange(200_000.0).remainder(7).view(400, 500))
-    assert (int(found.bits), found.sketch[:3].tolist()) == (-8575365367992418304, [20.0, -111.0, 178.0])
+    assert (int(found.bits), found.sketch[:3].tolist()) == (3044981090434416640, [20.0, -111.0, 178.0])
 
 
 PLACEMENTS = st.sampled_from(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from orchestrator.checks.limits import RESOLUTION
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record import files
 from orchestrator.record.run import Run
@@ -21,6 +22,8 @@ def _check_restart(run: Run, step: int) -> Check:
         if key != "weights" and key not in loaded.notes["keys"]:
             return failure(f"the optimizer's {key} was saved at step {step}, and is empty after loading")
         changed = (saved[f"{key}.bits"] != loaded[f"{key}.bits"]) | (saved[f"{key}.seen"] != loaded[f"{key}.seen"])
+        apart = (loaded[f"{key}.sketch"] - saved[f"{key}.sketch"]).double().norm(dim=1)
+        changed |= apart > RESOLUTION * saved[f"{key}.squares"].sqrt()
         changed |= loaded[f"{key}.spread"] > saved[f"{key}.spread"]  # a replica that got something else
         if changed.any():
             name, what = names[int(changed.nonzero()[0])], "value" if key == "weights" else f"optimizer's {key}"

@@ -101,7 +101,7 @@ def _write_state(folder: Path, moment: str, step: int, weights: Tensors, ranks: 
     if any(rank.notes["keys"] != keys for rank in ranks):
         raise BadRecord("the ranks' optimizers hold different kinds of state")
     merged = {"weights": weights} | {key: _merge_quantity(ranks, key) for key in keys}
-    tensors = {f"{key}.{field}": found[field] for key, found in merged.items() for field in ("bits", "seen", "spread")}
+    tensors = {name: table for key, found in merged.items() for name, table in _named(key, found).items()}
     write_tensors(folder / files.probe_state(moment, step), tensors, {"keys": keys})
 
 

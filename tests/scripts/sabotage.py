@@ -39,6 +39,11 @@ def swap_shards(folder, state):
     shard.copy_(shards[dist.get_rank() ^ 1])
 
 
+def flip_two_signs(folder, state):
+    """These cancel in the hash."""
+    state.model.lm_head.weight.to_local().data[0, [1, 3]] *= -1
+
+
 def drop_moments(folder, state):
     for entry in state.optimizers[0].state.values():
         entry["exp_avg_sq"].zero_()
@@ -77,6 +82,7 @@ after(loop.Loop, "__init__", lambda state, job: LOOPS.append(state))
 original_clip = torch.nn.utils.clip_grads_with_norm_
 {
     "shards_swapped": lambda: after(loop_checkpoint, "load", swap_shards),
+    "signs_flipped": lambda: after(loop_checkpoint, "load", flip_two_signs),
     "moments_dropped": lambda: after(loop_checkpoint, "load", drop_moments),
     "state_emptied": lambda: after(loop_checkpoint, "load", lambda _, state: state.optimizers[0].state.clear()),
     "nothing_to_save": lambda: before(loop.Job, "finish", lambda *_: LOOPS[0].optimizers[0].state.clear()),

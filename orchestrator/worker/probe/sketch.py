@@ -5,6 +5,9 @@ add up and the difference of two sketches is the sketch of the difference. Its l
 tensor's to about 3%, whether that tensor is dense, of low rank, or a single element. The signs come from
 an integer hash and not from a generator, so they are the same in every version of torch.
 
+The hash sees any one changed bit, but changes that lie only in the top bits of its words can cancel. Those
+are large, so equal bits are claimed only where the sketches agree too.
+
 These constants are part of the record's format.
 """
 
@@ -57,15 +60,15 @@ def block_size(device: torch.device) -> int:
 
 
 @functools.cache
-def _scratch(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.empty(block_size(device), dtype=dtype, device=device)
+def _scratch(device: torch.device) -> torch.Tensor:
+    return torch.empty(block_size(device) + _ROW, dtype=torch.float32, device=device)
 
 
-def _room(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _room(height: int, width: int, device: torch.device) -> torch.Tensor:
     """On a CPU, fresh memory for each block would cost more in page faults than the arithmetic does."""
-    if like.device.type != "cpu" or like.numel() > block_size(like.device):
-        return torch.empty(like.shape, dtype=dtype, device=like.device)
-    return _scratch(dtype, like.device)[: like.numel()].view(like.shape)
+    if device.type != "cpu" or height * width > len(_scratch(device)):
+        return torch.empty(height, width, dtype=torch.float32, device=device)
+    return _scratch(device)[: height * width].view(height, width)
 
 
 def _fold(signed: torch.Tensor, buckets: int, first_bucket: int = 0) -> torch.Tensor:
@@ -81,9 +84,8 @@ def sketch_rows(rows: torch.Tensor, signs: torch.Tensor, left_out: torch.Tensor)
     """The sketch of a matrix whose rows carry the given signs, but for the rows with these indices."""
     columns = _column_signs(rows.shape[1], rows.device)
     blocks = rows.split(max(1, block_size(rows.device) // rows.shape[1]))
-    folded = torch.cat(
-        [_fold(torch.mul(block.float(), columns, out=_room(block, torch.float32)), signs.shape[1]) for block in blocks]
-    )
+    signed = (torch.mul(block.float(), columns, out=_room(len(block), len(columns), rows.device)) for block in blocks)
+    folded = torch.cat([_fold(block, signs.shape[1]) for block in signed])
     folded[left_out] = 0.0  # they may hold NaN
     return folded.mul_(signs).sum(0, dtype=torch.float64)
 
@@ -94,7 +96,7 @@ class Summary:
 
     sketch: torch.Tensor
     squares: torch.Tensor
-    bits: torch.Tensor  # the sum of each element's bits times a hash of its index, modulo 2**64
+    bits: torch.Tensor  # the sum of each 64-bit word of signed elements times a hash of its index, modulo 2**64
 
     @classmethod
     def empty(cls, device: torch.device) -> "Summary":
@@ -114,18 +116,19 @@ class Summary:
             position += count
 
     def _add_block(self, block: torch.Tensor, row: int, column: int, hashed: bool) -> None:
-        columns = slice(column, column + block.shape[1])
-        row_signs, row_multipliers = _row_keys(row, len(block), block.device)
-        values = block.float()
-        signed = torch.mul(values, _column_signs(_ROW, block.device)[columns], out=_room(block, torch.float32))
+        (height, width), before = block.shape, column % 2
+        row_signs, row_multipliers = _row_keys(row, height, block.device)
+        # The hash reads two neighbours as one word. A neighbour that is not in the block counts as zero.
+        padded = _room(height, before + width + (before + width) % 2, block.device)
+        padded[:, :: padded.shape[1] - 1] = 0.0
+        signs = _column_signs(_ROW, block.device)[column : column + width]
+        # Adding to zero turns -0.0 into 0.0, which no training run can tell apart.
+        signed = torch.addcmul(signs.new_zeros(()), block.float(), signs, out=padded[:, before : before + width])
         self.sketch += (_fold(signed, BUCKETS, column % BUCKETS) * row_signs).sum(0)
-        self.squares += signed.square_().sum()
         if hashed:
-            # Adding zero turns -0.0 into 0.0, which no training run can tell apart.
-            if block.dtype == torch.float64:
-                bits = (block + 0.0).view(torch.int64)
-            else:
-                bits = _room(block, torch.int64).copy_(torch.add(values, 0.0, out=signed).view(torch.int32))
-            # An element's odd multiplier is its row's plus its column's, so only the sums need multiplying.
+            words, first = (block + 0.0, column) if block.dtype == torch.float64 else (padded, column // 2)
+            bits = words.view(torch.int64)
+            # A word's odd multiplier is its row's plus its column's, so only the sums need multiplying.
             self.bits += bits.sum(1).mul_(row_multipliers).sum()
-            self.bits += bits.sum(0).mul_(_column_multipliers(block.device)[columns]).sum()
+            self.bits += bits.sum(0).mul_(_column_multipliers(block.device)[first : first + bits.shape[1]]).sum()
+        self.squares += padded.square_().sum()
