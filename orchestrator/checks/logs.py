@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from orchestrator.checks.series import check_series
+from orchestrator.checks.series import as_tensor, check_series
 from orchestrator.checks.verdict import Check, Judgement
 from orchestrator.config.schema import Checks
 from orchestrator.logs.series import Log
@@ -24,7 +24,7 @@ def _ends_early(log: Log, other: Log) -> bool:
 
 def _rounding(log: Log, losses: list[float]) -> torch.Tensor:
     """How far each logged loss may be from the true one."""
-    sizes = torch.tensor(losses, dtype=torch.float64).abs()
+    sizes = as_tensor(losses).abs()
     if log.decimals is None or log.digits is None:
         return torch.zeros_like(sizes)
     by_digits = 10.0 ** (sizes.log10().floor() + 1 - log.digits)
@@ -32,7 +32,7 @@ def _rounding(log: Log, losses: list[float]) -> torch.Tensor:
 
 
 def _loss_check(ours: Log, theirs: Log, steps: list[int], settings: Checks) -> Check:
-    series = [ours.losses[step] for step in steps], [theirs.losses[step] for step in steps]
+    series = list(map(ours.losses.__getitem__, steps)), list(map(theirs.losses.__getitem__, steps))
     rounding = _rounding(ours, series[0]) + _rounding(theirs, series[1])
     rtol = _RTOL if settings.loss.rtol is None else settings.loss.rtol
     return check_series("loss", *series, rtol=rtol, atol=settings.loss.atol or 0.0, steps=steps, rounding=rounding)
@@ -40,7 +40,7 @@ def _loss_check(ours: Log, theirs: Log, steps: list[int], settings: Checks) -> C
 
 def judge_logs(ours: Log, theirs: Log, settings: Checks, required: list[str]) -> Judgement:
     """`required` holds the checks that the user asked for by name, which no log can give."""
-    steps = sorted(ours.losses.keys() & theirs.losses.keys())
+    steps = sorted(filter(theirs.losses.__contains__, ours.losses))
     spans = [f"steps {min(log.losses)} to {max(log.losses)}" for log in (ours, theirs)]
     notes = tuple(
         f"{log.path}: {log.format}, {log.column!r}, {span}" for log, span in zip((ours, theirs), spans, strict=True)
@@ -65,7 +65,8 @@ def judge_logs(ours: Log, theirs: Log, settings: Checks, required: list[str]) ->
     for log, other in ((ours, theirs), (theirs, ours)):
         if _ends_early(log, other):
             problems.append(f"{log.path} ends at step {max(log.losses)}, and the other log at {max(other.losses)}")
-        if broken := [step for step, value in log.losses.items() if not math.isfinite(value)]:
-            problems.append(f"{log.path} is NaN or infinite at step {broken[0]}")
+        if not all(map(math.isfinite, log.losses.values())):
+            broken = next(step for step, value in log.losses.items() if not math.isfinite(value))
+            problems.append(f"{log.path} is NaN or infinite at step {broken}")
     problems += [f"the required check '{name}' cannot be made from losses" for name in required if name != "loss"]
     return dataclasses.replace(found, verdict="error", reason=f"No verdict: {problems[0]}.") if problems else found

@@ -1,5 +1,6 @@
 """The plain check: one logged number a step, through `torch.testing.assert_close`."""
 
+import array
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -20,8 +21,13 @@ def _are_close(ours: torch.Tensor, theirs: torch.Tensor, rtol: float, atol: floa
     return True
 
 
-def _first_not_finite(values: Sequence[float]) -> float:
-    return next((step for step, value in enumerate(values, start=1) if not math.isfinite(value)), math.inf)
+def as_tensor(values: Sequence[float]) -> torch.Tensor:
+    """For a long list, several times faster than `torch.tensor`."""
+    return torch.frombuffer(array.array("d", values), dtype=torch.float64)
+
+
+def _first_not_finite(values: torch.Tensor) -> float:
+    return min((~values.isfinite()).nonzero()[:1, 0].add(1).tolist(), default=math.inf)
 
 
 def check_series(
@@ -38,16 +44,17 @@ def check_series(
     if not baseline or not candidate:  # which `assert_close` alone would pass, as it would two infinities
         return Check(name, "not_checked", f"the {'candidate' if baseline else 'baseline'} logged none")
     shared = min(len(baseline), len(candidate))
-    ours, theirs = (torch.tensor(values[:shared], dtype=torch.float64) for values in (baseline, candidate))
+    series = as_tensor(baseline), as_tensor(candidate)
+    ours, theirs = (values[:shared] for values in series)
     tolerance = atol + rtol * ours.abs() + (0.0 if rounding is None else rounding)
-    check = _judge(name, baseline, candidate, (rtol, atol), steps, rounding)
+    check = _judge(name, *series, (rtol, atol), steps, rounding)
     return dataclasses.replace(check, curve=pictures.curve(steps, ours, theirs, tolerance))
 
 
 def _judge(
     name: Quantity,
-    baseline: Sequence[float],
-    candidate: Sequence[float],
+    baseline: torch.Tensor,
+    candidate: torch.Tensor,
     tolerance: tuple[float, float],
     steps: Sequence[int],
     rounding: torch.Tensor | None,
@@ -56,7 +63,7 @@ def _judge(
     broken = _first_not_finite(baseline), _first_not_finite(candidate)
     shared = min(len(baseline), len(candidate))
     sound = int(min(shared, min(broken) - 1))
-    ours, theirs = (torch.tensor(values[:sound], dtype=torch.float64) for values in (baseline, candidate))
+    ours, theirs = baseline[:sound], candidate[:sound]
     largest = float((theirs - ours).abs().max()) if sound else math.nan
     if rounding is not None:
         slack = rounding[:sound] * (1 + 1e-9)

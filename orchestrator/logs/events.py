@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.series import Log, build_log, choose_column
+from orchestrator.logs.series import Log, build_log, choose_column, columns
 
 
 def read_events(path: Path, asked: str | None) -> Log:
@@ -19,4 +19,4 @@ def read_events(path: Path, asked: str | None) -> Log:
         raise UsageError(f"{path} holds no scalars.")
     column = choose_column(path, tags, asked)
     rows = [(event.step, repr(float(make_ndarray(event.tensor_proto)))) for event in events.Tensors(column)]
-    return build_log(path, "TensorBoard events", column, rows)
+    return build_log(path, "TensorBoard events", column, *columns(rows))

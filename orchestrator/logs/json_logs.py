@@ -7,26 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.series import Log, build_log, choose_column, step_column, to_step
+from orchestrator.logs.series import Log, build_log, choose_column, columns, step_column, to_step
 
 # Numbers stay text, which keeps the digits that were logged.
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
 
 
 def _records(path: Path, kind: str, records: list[Any], asked: str | None) -> Log:
-    if not any(isinstance(record, dict) for record in records):
+    types = set(map(type, records))
+    if dict not in types:
         # twinrun's own losses.json, being strict JSON, has null for NaN.
-        rows = [(step, "nan" if loss is None else str(loss)) for step, loss in enumerate(records, start=1)]
-        return build_log(path, kind, "loss", rows)
-    if not all(isinstance(record, dict) for record in records):
+        texts = ["nan" if loss is None else str(loss) for loss in records]
+        return build_log(path, kind, "loss", range(1, len(texts) + 1), texts)
+    if types != {dict}:
         raise UsageError(f"{path} mixes objects with other values.")
     names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
     column, step = choose_column(path, names, asked), step_column(names)
     logged = [record for record in records if record.get(column) not in (None, "")]  # not those of evaluations
-    steps = (to_step(path, record.get(step)) for record in logged) if step else itertools.count(1)
-    return build_log(
-        path, kind, column, [(number, str(record[column])) for number, record in zip(steps, logged, strict=False)]
-    )
+    steps = [record.get(step) for record in logged] if step else range(1, len(logged) + 1)
+    if set(map(type, steps)) != {int}:
+        steps = [to_step(path, number) for number in steps]
+    return build_log(path, kind, column, steps, [str(record[column]) for record in logged])
 
 
 def _megatron(path: Path, metrics: dict[str, Any], asked: str | None) -> Log:
@@ -42,9 +43,8 @@ def _megatron(path: Path, metrics: dict[str, Any], asked: str | None) -> Log:
         )
     rows = [(to_step(path, step), str(loss)) for step, loss in values.items()]
     # A leading "nan" is a step before a resume. A later one is a run that diverged.
-    return build_log(
-        path, "Megatron golden values", column, list(itertools.dropwhile(lambda row: row[1] == "nan", rows))
-    )
+    rows = list(itertools.dropwhile(lambda row: row[1] == "nan", rows))
+    return build_log(path, "Megatron golden values", column, *columns(rows))
 
 
 def _lines(path: Path, text: str) -> list[Any]:
@@ -81,11 +81,6 @@ def read_json(path: Path, text: str, asked: str | None) -> Log:
     if metrics:
         return _megatron(path, metrics, asked)
     if series := [name for name, found in document.items() if isinstance(found, list)]:
-        columns = [document[name] for name in series]
-        return _records(
-            path,
-            "JSON columns",
-            [dict(zip(series, row, strict=True)) for row in itertools.zip_longest(*columns)],
-            asked,
-        )
+        rows = itertools.zip_longest(*(document[name] for name in series))
+        return _records(path, "JSON columns", [dict(zip(series, row, strict=True)) for row in rows], asked)
     return _records(path, "JSON Lines", [document], asked)

@@ -1,5 +1,6 @@
 """A loss log, whatever its format was."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ def choose_column(path: Path, names: Sequence[str], asked: str | None) -> str:
     raise UsageError(f"{path} {problem}. Choose with --column, from: {choices}.")
 
 
-def _precision(texts: list[str]) -> tuple[int | None, int | None]:
+def _precision(texts: Sequence[str]) -> tuple[int | None, int | None]:
     """Writers drop trailing zeros, so the longest numbers tell how a log was rounded."""
     decimals = digits = 0
     # Without an exponent only the places of the zeros matter, which leaves few forms to look at.
@@ -67,9 +68,12 @@ def _precision(texts: list[str]) -> tuple[int | None, int | None]:
     return (decimals, digits) if digits >= 3 and decimals >= 2 else (None, None)
 
 
-def build_log(path: Path, kind: str, column: str, rows: list[Row]) -> Log:
-    losses: dict[int, float] = {}
-    for step, text in rows:
+def _by_step(path: Path, steps: Sequence[int], texts: Sequence[str]) -> dict[int, float]:
+    with contextlib.suppress(ValueError):  # all at once is several times faster
+        if len(losses := dict(zip(steps, map(float, texts), strict=True))) == len(texts):
+            return losses
+    losses = {}
+    for step, text in zip(steps, texts, strict=True):
         try:
             loss = float(text)
         except ValueError:
@@ -77,9 +81,18 @@ def build_log(path: Path, kind: str, column: str, rows: list[Row]) -> Log:
         if step in losses and repr(losses[step]) != repr(loss):
             raise UsageError(f"{path} has two losses for step {step}: {losses[step]} and {loss}. Keep one run's rows.")
         losses[step] = loss
-    if not losses:
+    return losses
+
+
+def build_log(path: Path, kind: str, column: str, steps: Sequence[int], texts: Sequence[str]) -> Log:
+    """`texts` are the losses as they were written."""
+    if not texts:
         raise UsageError(f"{path} holds no losses.")
-    return Log(path, kind, column, losses, *_precision([text for _, text in rows]))
+    return Log(path, kind, column, _by_step(path, steps, texts), *_precision(texts))
+
+
+def columns(rows: list[Row]) -> tuple[list[int], list[str]]:
+    return [step for step, _ in rows], [text for _, text in rows]
 
 
 def to_step(path: Path, text: object) -> int:

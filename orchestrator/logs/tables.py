@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.series import Log, Row, build_log, choose_column, loss_columns, step_column, to_step
+from orchestrator.logs.series import Log, Row, build_log, choose_column, columns, loss_columns, step_column, to_step
 
 _HEAD = 50  # lines in which the header is looked for
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
@@ -92,6 +92,8 @@ def read_table(path: Path, text: str, asked: str | None) -> Log:
         names = ["step", "loss"][-len(first) :]
     column = choose_column(path, names, asked)
     try:
-        return build_log(path, _FORMATS[delimiter], column, list(_rows(path, lines, delimiter, names, column)))
+        return build_log(
+            path, _FORMATS[delimiter], column, *columns(list(_rows(path, lines, delimiter, names, column)))
+        )
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}.") from None
