@@ -13,7 +13,7 @@ def findings(pair):
 
 
 def test_a_launch_of_format_1_is_shown_and_judged_again(tmp_path, capsys):
-    """Its first pair passes, and its second fails."""
+    """Both its candidates stop and resume. The first passes, and the second fails."""
     shutil.unpack_archive(STORED / "launch.zip", folder := tmp_path / "launch")
     launch = Launch(1, "", folder)
     before = launch.result["pairs"]
