@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from orchestrator.checks.restarts import values_differ
+from orchestrator.record.trace import Step
 from orchestrator.worker.patches import find
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import Batch
@@ -61,6 +63,21 @@ def test_the_hash_sees_one_bit_a_swap_and_a_sign_but_not_negative_zero():
     nudged[299, 1] = torch.nextafter(tensor[299, 1], torch.tensor(9.0))
     assert len({int(summary(other).bits) for other in (tensor, nudged, tensor.flip(0), -tensor)}) == 4
     assert summary(torch.tensor([0.0, 1.0])).bits == summary(torch.tensor([-0.0, 1.0])).bits
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-24])
+def test_a_state_is_the_same_in_other_shards_and_not_with_two_signs_that_cancel_in_the_hash(size):
+    def state(tensor, *cuts):
+        found = Summary.empty(tensor.device)
+        for start, end in itertools.pairwise([0, *cuts, len(tensor)]):
+            found.add(start, tensor[start:end], hashed=True)
+        return Step({f"moment.{field}": value[None] for field, value in vars(found).items()}, {})
+
+    tensor = noise(200_000) * size
+    flipped = tensor.clone()
+    flipped[[1, 3]] *= -1
+    assert not values_differ(state(tensor), state(tensor, 70_001), "moment")
+    assert values_differ(state(tensor), state(flipped), "moment")
 
 
 def test_the_sketch_is_the_one_that_stored_records_use():

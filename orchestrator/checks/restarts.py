@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from orchestrator.checks.limits import RESOLUTION
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record import files
 from orchestrator.record.run import Run
-from orchestrator.record.trace import read_file, read_step
+from orchestrator.record.trace import Step, read_file, read_step
+
+
+def values_differ(saved: Step, loaded: Step, key: str) -> torch.Tensor:
+    ours, theirs = (state[f"{key}.sketch"].double() for state in (saved, loaded))
+    size = torch.maximum(saved[f"{key}.squares"].sqrt(), ours.norm(dim=1))  # the squares of a tiny moment underflow
+    return (saved[f"{key}.bits"] != loaded[f"{key}.bits"]) | ((theirs - ours).norm(dim=1) > RESOLUTION * size)
 
 
 def _check_restart(run: Run, step: int) -> Check:
@@ -21,9 +29,7 @@ def _check_restart(run: Run, step: int) -> Check:
     for key in ("weights", *saved.notes["keys"]):
         if key != "weights" and key not in loaded.notes["keys"]:
             return failure(f"the optimizer's {key} was saved at step {step}, and is empty after loading")
-        changed = (saved[f"{key}.bits"] != loaded[f"{key}.bits"]) | (saved[f"{key}.seen"] != loaded[f"{key}.seen"])
-        apart = (loaded[f"{key}.sketch"] - saved[f"{key}.sketch"]).double().norm(dim=1)
-        changed |= apart > RESOLUTION * saved[f"{key}.squares"].sqrt()
+        changed = values_differ(saved, loaded, key) | (saved[f"{key}.seen"] != loaded[f"{key}.seen"])
         changed |= loaded[f"{key}.spread"] > saved[f"{key}.spread"]  # a replica that got something else
         if changed.any():
             name, what = names[int(changed.nonzero()[0])], "value" if key == "weights" else f"optimizer's {key}"
