@@ -5,8 +5,8 @@ add up and the difference of two sketches is the sketch of the difference. Its l
 tensor's to about 3%, whether that tensor is dense, of low rank, or a single element. The signs come from
 an integer hash and not from a generator, so they are the same in every version of torch.
 
-The hash sees any one changed bit, but changes that lie only in the top bits of its words can cancel. Those
-are large, so equal bits are claimed only where the sketches agree too.
+The hash sees any one changed bit, but changes that lie only in the top bits of its words can cancel. So
+equal bits are claimed only where the sketches agree too, which shows such changes in all but the tiniest elements.
 
 These constants are part of the record's format.
 """
