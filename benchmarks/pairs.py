@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from orchestrator.commands.run import launch
 from orchestrator.config.catalog import Catalog
 from orchestrator.config.overrides import parse_overrides
 from orchestrator.config.request import build_request
-from orchestrator.launch.pipeline import launch
 from orchestrator.report.console import make_console
 from orchestrator.report.result import Result
 

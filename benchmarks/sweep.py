@@ -42,7 +42,7 @@ def by_hand(work: Path, arguments: list[str]) -> float:
     """
     script = work / "by_hand.py"
     script.write_text(
-        "import sys\nfrom orchestrator.worker.bridge import install_bridge\n"
+        "import sys\nfrom orchestrator.worker.cpu_bridge import install_bridge\n"
         f"install_bridge('cpu')\nsys.path.insert(0, {str(RECIPES)!r})\nimport trainer\ntrainer.main()\n"
     )
     seconds = 0.0

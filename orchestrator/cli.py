@@ -90,8 +90,8 @@ def _show(result: "Result", console: "Console") -> int:
     return EXIT_CODES[result.verdict]
 
 
-def _run_later(command: str, words: list[str]) -> int:
-    from orchestrator.launch import later
+def _run_on_folder(command: str, words: list[str]) -> int:
+    from orchestrator.commands import collect
     from orchestrator.report.console import make_console
     from orchestrator.report.result import EXIT_CODES
 
@@ -99,11 +99,11 @@ def _run_later(command: str, words: list[str]) -> int:
         raise UsageError(f"`{command}` takes one folder: a launch's output_dir.")
     folder, console = Path(words[0]).expanduser(), make_console()
     if command == "status":
-        return EXIT_CODES[later.status(folder, console)]
+        return EXIT_CODES[collect.status(folder, console)]
     if command == "cancel":
-        _show(later.cancel(folder, console), console)
+        _show(collect.cancel(folder, console), console)
         return 0
-    return _show(later.collect(folder, console), console)
+    return _show(collect.collect(folder, console), console)
 
 
 def _program(config_dir: Path | None) -> tuple[str, ...]:
@@ -116,12 +116,12 @@ def _run(arguments: Sequence[str] | None) -> int:
     command, words = _split_command(options.words)
     # Imported here, so that --help answers at once.
     if command in ("status", "collect", "cancel"):
-        return _run_later(command, words)
+        return _run_on_folder(command, words)
+    from orchestrator.commands.run import launch, plan_only
     from orchestrator.config.catalog import Catalog
     from orchestrator.config.overrides import parse_overrides
     from orchestrator.config.request import build_request
     from orchestrator.config.suite import build_launch
-    from orchestrator.launch.pipeline import launch, plan_only
     from orchestrator.plan.write import to_yaml
     from orchestrator.report.console import make_console, print_rows
 
@@ -135,7 +135,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     if options.column and command != "compare":
         raise UsageError("--column is for `compare`.")
     if command == "compare":
-        from orchestrator.launch.compare import check_keys, compare
+        from orchestrator.commands.compare import check_keys, compare
 
         if len(words) < 2 or ("=" in words[1] and not Path(words[1]).exists()):
             raise UsageError("`compare` takes two run folders or loss logs, the baseline first.")
@@ -148,7 +148,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         print(to_yaml(request.document), end="")
         return 0
     if command == "estimate":
-        from orchestrator.launch.estimate import estimate
+        from orchestrator.commands.estimate import estimate
 
         estimate(dataclasses.replace(request, name="estimate"), console)
         return 0

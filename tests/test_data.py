@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import UsageError
-from orchestrator.plan.documents import read_documents
+from orchestrator.plan.inputs.documents import read_documents
 from orchestrator.plan.write import write_run
 from tests.support import ROOT, plan_for, setting
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.launchers import Job
-from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.batches import group
 from orchestrator.launchers.slurm.driver import Driver
 from orchestrator.launchers.slurm.ledger import Entry, Ledger
@@ -35,7 +35,7 @@ def test_files_are_waited_for_but_not_for_ever(tmp_path, appear, seen):
     )
     listener = SimpleNamespace(ended=lambda job, fault, seconds: ended.append((fault and fault.kind, report.exists())))
     if appear:
-        threading.Timer(0.3, layout.write_ending, (folder, layout.Ending(None))).start()
+        threading.Timer(0.3, job_files.write_ending, (folder, job_files.Ending(None))).start()
         threading.Timer(0.8, files.write_json, (report, {"observed": {"steps": 10}})).start()
     Driver(tmp_path, [Job(run, folder, {})], plan.launcher, listener, slurm).run()
     assert ended == [seen]

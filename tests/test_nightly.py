@@ -12,17 +12,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from orchestrator.checks.trend import check_costs, missed_between
 from orchestrator.cli import main
 from orchestrator.config.catalog import Catalog
 from orchestrator.config.overrides import parse_overrides
 from orchestrator.config.schema import History
 from orchestrator.config.suite import build_suite
 from orchestrator.errors import UsageError
+from orchestrator.history.night_store import Series
+from orchestrator.history.trend import check_costs, missed_between
 from orchestrator.plan.build import build_plan
 from orchestrator.plan.spec import Refused
 from orchestrator.record.night import Night, PairNight
-from orchestrator.store.history import Series
 from tests.support import LAPTOP, LAUNCH, ROOT, SCRIPTS, Launch, check, command, setting, twinrun, wait_until
 
 SUITE = """

@@ -10,7 +10,7 @@ from orchestrator.cli import main
 from orchestrator.errors import UsageError
 from orchestrator.launchers.slurm.batches import group
 from orchestrator.plan.accelerate_config import accelerate_config
-from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.machine import Gpu, Machine
 from orchestrator.plan.spec import Refused
 from tests.support import LAUNCH, plan_for, setting

@@ -13,7 +13,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from benchmarks.pairs import launch_pairs
-from orchestrator.checks import pictures
+from orchestrator.checks.diagnosis import pictures
 from orchestrator.cli import main
 from orchestrator.errors import UsageError
 from orchestrator.report.publish import publish

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.faults.cases import ARCHITECTURES, FAULTS, LAYOUTS
 from benchmarks.pairs import launch_pairs
 from orchestrator.checks.judge import Case, judge
-from orchestrator.checks.noise import measure_noise
+from orchestrator.checks.numeric.noise import measure_noise
 from orchestrator.checks.proof import check_feature
 from orchestrator.config.schema import Checks, Tolerance
 from orchestrator.record.run import open_run

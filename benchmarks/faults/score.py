@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.checks.distance import compare
-from orchestrator.checks.limits import zero_gradient
+from orchestrator.checks.numeric.distance import compare
+from orchestrator.checks.numeric.limits import zero_gradient
 from orchestrator.checks.series import USUAL_TOLERANCE, check_series
 from orchestrator.checks.verdict import Judgement
 from orchestrator.plan.spec import Pair

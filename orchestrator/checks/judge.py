@@ -4,11 +4,13 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
-from orchestrator.checks import noise, patterns, scripts, tensors
-from orchestrator.checks.distance import compare
+from orchestrator.checks import scripts, tensors
+from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.environments import check_environments
-from orchestrator.checks.limits import approximate_limits, exact_limits
-from orchestrator.checks.noise import Sample
+from orchestrator.checks.numeric import noise
+from orchestrator.checks.numeric.distance import compare
+from orchestrator.checks.numeric.limits import approximate_limits, exact_limits
+from orchestrator.checks.numeric.noise import Sample
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature
 from orchestrator.checks.restarts import check_restarts

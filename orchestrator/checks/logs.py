@@ -9,7 +9,7 @@ import torch
 from orchestrator.checks.series import as_tensor, check_series
 from orchestrator.checks.verdict import Check, Judgement
 from orchestrator.config.schema import Checks
-from orchestrator.logs.series import Log
+from orchestrator.logs.loss_log import Log
 
 _WEAK = "losses alone are weak evidence"
 _RTOL = 1e-5  # a log does not say in what precision its run computed

@@ -149,8 +149,8 @@ def describe(seen: dict[str, Any]) -> str:
 
 def check_feature(baseline: Run, candidate: Run) -> Check:
     for side, run in (("baseline", baseline), ("candidate", candidate)):
-        for leg in (*run.earlier, {"spec": run.spec, "observed": run.observed}):
-            if problem := _problem(**leg):
+        for segment in (*run.earlier, {"spec": run.spec, "observed": run.observed}):
+            if problem := _problem(**segment):
                 return Check("feature", "error", f"the {side} did not do what was asked: {problem}")
-    legs = [*(leg["observed"][0] for leg in candidate.earlier), candidate.observed[0]]
-    return Check("feature", "pass", "; then ".join(map(describe, legs)))
+    segments = [*(segment["observed"][0] for segment in candidate.earlier), candidate.observed[0]]
+    return Check("feature", "pass", "; then ".join(map(describe, segments)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from orchestrator.checks.limits import RESOLUTION
+from orchestrator.checks.numeric.limits import RESOLUTION
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record import files
 from orchestrator.record.run import Run
@@ -49,7 +49,7 @@ def _check_audit(run: Run) -> Check:
 
 
 def check_restarts(*runs: Run) -> Iterator[Check]:
-    restarts = [_check_restart(run, leg["spec"]["last_step"]) for run in runs for leg in run.earlier]
+    restarts = [_check_restart(run, segment["spec"]["last_step"]) for run in runs for segment in run.earlier]
     audits = [_check_audit(run) for run in runs if run.spec["side"]["checkpoint"]["audit"]]
     for checks in (restarts, audits):
         if checks:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from orchestrator.checks.noise import Sample
+from orchestrator.checks.numeric.noise import Sample
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.run import Run
 

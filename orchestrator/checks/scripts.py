@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from orchestrator.checks.distance import Comparison
+from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.run import Run
 

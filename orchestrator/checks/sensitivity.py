@@ -2,7 +2,7 @@
 
 import torch
 
-from orchestrator.checks.limits import fitted_scale, zero_gradient
+from orchestrator.checks.numeric.limits import fitted_scale, zero_gradient
 from orchestrator.checks.tensors import Evidence
 from orchestrator.checks.verdict import Sensitivity, percent
 

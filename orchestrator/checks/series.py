@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from orchestrator.checks import pictures
+from orchestrator.checks.diagnosis import pictures
 from orchestrator.checks.verdict import Check, Divergence, Quantity
 
 USUAL_TOLERANCE = 0.02

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from orchestrator.checks import patterns, pictures
-from orchestrator.checks.distance import Comparison
-from orchestrator.checks.limits import Limits, fitted_scale, resolution
-from orchestrator.checks.names import suggest_rename
-from orchestrator.checks.patterns import Spec
+from orchestrator.checks.diagnosis import patterns, pictures
+from orchestrator.checks.diagnosis.patterns import Spec
+from orchestrator.checks.diagnosis.renames import suggest_rename
+from orchestrator.checks.numeric.distance import Comparison
+from orchestrator.checks.numeric.limits import Limits, fitted_scale, resolution
 from orchestrator.checks.verdict import Check, Divergence, ErrorMap, Quantity, percent
 
 _NOUNS = {"gradient": "gradient", "clipping": "clipped gradient", "update": "update", "final": "final weight"}

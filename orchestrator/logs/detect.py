@@ -6,7 +6,7 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.logs.events import read_events
 from orchestrator.logs.json_logs import read_json
-from orchestrator.logs.series import Log
+from orchestrator.logs.loss_log import Log
 from orchestrator.logs.tables import read_table
 from orchestrator.textfile import MAX_BYTES, read_text
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.series import Log, build_log, choose_column, columns
+from orchestrator.logs.loss_log import Log, build_log, choose_column, columns
 
 
 def read_events(path: Path, asked: str | None) -> Log:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.series import Log, build_log, choose_column, columns, step_column, to_step
+from orchestrator.logs.loss_log import Log, build_log, choose_column, columns, step_column, to_step
 
 # Numbers stay text, which keeps the digits that were logged.
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)

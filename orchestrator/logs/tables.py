@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.series import Log, Row, build_log, choose_column, columns, loss_columns, step_column, to_step
+from orchestrator.logs.loss_log import Log, Row, build_log, choose_column, columns, loss_columns, step_column, to_step
 
 _HEAD = 50  # lines in which the header is looked for
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)

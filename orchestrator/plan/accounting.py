@@ -40,7 +40,7 @@ class Question:
     settings: Estimating
     stated: frozenset[str]
 
-    def having(self, changes: dict[str, Any]) -> "Question":
+    def with_keys(self, changes: dict[str, Any]) -> "Question":
         """With these keys, each `SECTION.NAME`, set."""
         sections: dict[str, dict[str, Any]] = {"estimate": {}}
         for key, value in changes.items():
@@ -68,7 +68,7 @@ def _launched(question: Question) -> Answer:
         assumed["train.global_batch"] = rows
     broken = []
     for recipe in [{}] if "recipe.name" in question.stated else [{}, {"recipe.name": "loop"}]:
-        spec = question.having(assumed | recipe).spec
+        spec = question.with_keys(assumed | recipe).spec
         if (rule := next(layout_impossibilities(spec), None)) is None:
             return Answer(estimate_run(spec), spec.world_size, spec.side.micro_batch, assumed | recipe)
         broken.append(rule)

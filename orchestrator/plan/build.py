@@ -12,8 +12,8 @@ from orchestrator.plan import differences
 from orchestrator.plan.accounting import check_estimate_keys
 from orchestrator.plan.cluster import asks_for_gpus, check_launcher, count_nodes
 from orchestrator.plan.fit import misfit
-from orchestrator.plan.inputs import InputReader, Inputs
-from orchestrator.plan.layout import legs
+from orchestrator.plan.inputs.reader import InputReader, Inputs
+from orchestrator.plan.layout import segments
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.names import Names, candidate_label, label
 from orchestrator.plan.rules import impossibilities, needs_cuda
@@ -78,7 +78,7 @@ class _Planner:
     def _device(self, point: Point, sides: list[Inputs]) -> tuple[Device, str]:
         if _on_cluster(point):
             return _cluster_device(point, sides)
-        needed = max(side.parallelism.world_size for inputs in sides for side, _ in legs(inputs.side))
+        needed = max(side.parallelism.world_size for inputs in sides for side, _ in segments(inputs.side))
         gpus = len(self._machine.gpus)
         usable = gpus if gpus and all(inputs.interpreter.has_cuda for inputs in sides) else 0
         found = f"this machine has {gpus}" + (", and torch was built without CUDA" if usable < gpus else "")
@@ -98,7 +98,7 @@ class _Planner:
         if not dropout:
             model = dataclasses.replace(model, config=model.config | dict.fromkeys(model.dropout, 0.0))
         spec = None
-        for side, stop_after in legs(inputs.side):
+        for side, stop_after in segments(inputs.side):
             spec = RunSpec(
                 side=side,
                 device=device,

@@ -12,7 +12,7 @@ _SET_BY_TWINRUN = ("array", "wrap", "wait", "nodes", "parsable")
 
 
 @dataclass(frozen=True, order=True)
-class Shape:
+class JobShape:
     nodes: int
     ranks: int  # on each node, as are the GPUs
     gpus: int
@@ -41,10 +41,10 @@ def count_nodes(world_size: int, launcher: Launcher) -> int:
     return world_size // max(ranks for ranks in range(1, most + 1) if world_size % ranks == 0)
 
 
-def shape_of(world_size: int, device: str, launcher: Launcher) -> Shape:
+def job_shape(world_size: int, device: str, launcher: Launcher) -> JobShape:
     nodes = count_nodes(world_size, launcher)
     ranks = world_size // nodes
-    return Shape(
+    return JobShape(
         nodes, ranks, min(ranks, launcher.gpus_per_node or (ranks if device == "cuda" or launcher.gpu_type else 0))
     )
 

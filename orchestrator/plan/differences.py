@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config import trees
 from orchestrator.config.schema import Level
 from orchestrator.config.side import Side
-from orchestrator.plan.layout import legs
+from orchestrator.plan.layout import segments
 from orchestrator.plan.spec import RunSpec
 from orchestrator.secrets import HIDDEN
 
@@ -92,7 +92,7 @@ def draw_same_masks(baseline: Side, candidate: Side) -> bool:
         kernels = side.recipe.name, side.model.attention, train.compile, train.precision
         return layout.data_ranks, layout.tp, layout.cp, layout.ep, train.grad_accum, *kernels
 
-    return len({draws(leg) for side in (baseline, candidate) for leg, _ in legs(side)}) == 1
+    return len({draws(segment) for side in (baseline, candidate) for segment, _ in segments(side)}) == 1
 
 
 def described(settings: Settings) -> dict[str, Any]:

@@ -65,8 +65,8 @@ def _advice(specs: list[RunSpec], config: Config, machine: Machine) -> str:
 
 def misfit(baseline: RunSpec, candidate: RunSpec, config: Config, machine: Machine) -> str | None:
     for side, spec in (("baseline", baseline), ("candidate", candidate)) if config.estimate.refuse else ():
-        for leg in _chain(spec):
-            if excess := _excess(leg, config, machine, _ERROR):
+        for segment in _chain(spec):
+            if excess := _excess(segment, config, machine, _ERROR):
                 advice = _advice([*_chain(baseline), *_chain(candidate)], config, machine)
                 return f"The {side} {excess}. {advice} To run it all the same: estimate.refuse=false."
     return None

@@ -33,7 +33,7 @@ def normalised_layout(layout: Layout) -> Layout:
     return Layout(parallelism=parallelism, fsdp=fsdp)
 
 
-def legs(side: Side) -> list[tuple[Side, int | None]]:
+def segments(side: Side) -> list[tuple[Side, int | None]]:
     """The runs that a side is made of, each with the step after which it saves and stops."""
     found: list[tuple[Side, int | None]] = [(side, stop) for stop in (*side.checkpoint.at, None)]
     if side.checkpoint.saved_by and side.checkpoint.at:

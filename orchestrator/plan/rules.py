@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from orchestrator.config.side import Side
 from orchestrator.errors import suggest
 from orchestrator.plan import recipe_rules
-from orchestrator.plan.architecture import Architecture
+from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.layout import fsdp_impossibilities
 from orchestrator.plan.spec import RunSpec
 

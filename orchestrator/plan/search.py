@@ -88,7 +88,7 @@ def search(question: Question, devices: int, memory: float) -> list[Found]:
     for layout in _layouts(question, devices):
         try:
             for number, option in enumerate(_recompute_options(question)):
-                result = answer(question.having(layout | option))
+                result = answer(question.with_keys(layout | option))
                 possible = possible or result.devices == devices
                 if result.devices == devices and result.estimate.peak <= memory:
                     order = number, math.prod(layout.get(key, 1) for key in _SPLITS), result.estimate.peak

@@ -9,11 +9,11 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.config.schema import Checks, Golden, History, KnownFailure, Launcher, Level
 from orchestrator.config.side import Side
-from orchestrator.plan.architecture import Architecture
-from orchestrator.plan.documents import Documents
-from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.inputs.architecture import Architecture
+from orchestrator.plan.inputs.documents import Documents
+from orchestrator.plan.inputs.interpreter import Interpreter
+from orchestrator.plan.inputs.model import ModelSource
 from orchestrator.plan.layout import fsdp1_strategy, reshards
-from orchestrator.plan.model import ModelSource
 from orchestrator.record import files
 from orchestrator.secrets import Secrets
 
@@ -183,7 +183,7 @@ class Refused:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Occasion:
+class LaunchMetadata:
     """When and on what code a launch began, and what it is to be set beside. Its paths are absolute."""
 
     started: str = ""  # in UTC, as ISO 8601
@@ -201,7 +201,7 @@ class Plan:
     launcher: Launcher
     points: tuple[Pair | Refused, ...]
     runs: tuple[PlannedRun, ...]
-    occasion: Occasion = dataclasses.field(default_factory=Occasion)
+    metadata: LaunchMetadata = dataclasses.field(default_factory=LaunchMetadata)
 
     def secrets(self) -> Secrets:
         return Secrets(run.spec.side.env for run in self.runs)

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES, Checks, KnownFailure, Launcher, Level
 from orchestrator.errors import UsageError
-from orchestrator.plan.spec import Occasion, Pair, Plan, PlannedRun, Refused, RunSpec
+from orchestrator.plan.spec import LaunchMetadata, Pair, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ class _Document:
     launcher: Launcher
     runs: list[_Run]
     points: list[_Pair | Refused]
-    occasion: Occasion
+    occasion: LaunchMetadata
 
 
 def _stored_run(run: PlannedRun, key: str) -> _Run:
@@ -77,7 +77,7 @@ def save_plan(folder: Path, plan: Plan, keys: dict[str, str]) -> None:
         plan.launcher,
         runs,
         list(map(_stored_point, plan.points)),
-        plan.occasion,
+        plan.metadata,
     )
     files.write_bytes(folder / FILE, TypeAdapter(_Document).dump_json(document))
 
@@ -114,6 +114,6 @@ def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
         launcher=document.launcher,
         points=tuple(map(point, document.points)),
         runs=tuple(runs.values()),
-        occasion=document.occasion,
+        metadata=document.occasion,
     )
     return plan, {run.folder: run.key for run in document.runs}

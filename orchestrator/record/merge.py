@@ -13,7 +13,7 @@ import torch
 
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord
-from orchestrator.record.tensors import write_tensors
+from orchestrator.record.tensor_file import write_tensors
 from orchestrator.record.trace import Step, read_file
 
 Tensors = dict[str, torch.Tensor]

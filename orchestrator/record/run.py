@@ -57,7 +57,9 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return sum(observed[0]["steps"] for observed in (self.observed, *(leg["observed"] for leg in self.earlier)))
+        return sum(
+            observed[0]["steps"] for observed in (self.observed, *(segment["observed"] for segment in self.earlier))
+        )
 
     @functools.cached_property
     def spec(self) -> dict[str, Any]:

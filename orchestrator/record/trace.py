@@ -9,7 +9,7 @@ import torch
 
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord
-from orchestrator.record.tensors import read_tensors
+from orchestrator.record.tensor_file import read_tensors
 
 
 @dataclass(frozen=True)

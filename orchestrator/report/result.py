@@ -8,10 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checks.trend import Trend
 from orchestrator.checks.verdict import Judgement, Verdict
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
+from orchestrator.history.trend import Trend
 from orchestrator.plan.footprint import rank_memory
 from orchestrator.plan.spec import Pair, Plan, PlannedRun, Refused
 from orchestrator.record import files
@@ -207,9 +207,9 @@ def to_document(result: Result) -> dict[str, Any]:
         "twinrun": _version(),
         "name": result.plan.name,
         "verdict": result.verdict,
-        "started": result.plan.occasion.started or None,
+        "started": result.plan.metadata.started or None,
         "seconds": result.seconds,
-        "code": result.plan.occasion.code,
+        "code": result.plan.metadata.code,
         "history": _history(result.past) if result.past else None,
         "common_to_failures": result.common_to_failures(),
         "pairs": [_pair(result, pair) for pair in result.pairs],

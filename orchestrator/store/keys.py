@@ -13,7 +13,7 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import editable_installs, file_identity, tree_identity
 from orchestrator.plan.command import inherited_environment
-from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record import files

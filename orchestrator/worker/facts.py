@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from orchestrator.worker.adapters import fsdp_state
+from orchestrator.worker.adapters.float8_layers import describe_float8
 from orchestrator.worker.buffers import buffer_sketches
 from orchestrator.worker.model_view import ModelView, class_name, dtype_name
-from orchestrator.worker.patches import compiled_graphs, fsdp_state
-from orchestrator.worker.patches.float8_layers import describe_float8
+from orchestrator.worker.patches import compiled_graphs
 from orchestrator.worker.randomness import Draws
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "torchao", "peft")

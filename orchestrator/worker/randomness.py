@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.record.tensors import raw_bytes
+from orchestrator.record.tensor_file import raw_bytes
 
 
 def _state() -> int:

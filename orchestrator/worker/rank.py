@@ -46,15 +46,15 @@ def _code_in_doubt(main: str) -> bool:
 def _train(spec_path: Path, folder: Path, rank: int) -> dict[str, Any]:
     spec = files.read_json(spec_path)
     script.prepare(spec, folder)
-    from orchestrator.worker.bridge import install_bridge
-    from orchestrator.worker.tracker import Enough, Tracker
+    from orchestrator.worker.cpu_bridge import install_bridge
+    from orchestrator.worker.tracker import StopTraining, Tracker
 
     observed = {"cpu_bridge": spec["cpu_bridge"] and install_bridge(spec["device"]), "stopped": False}
     tracker = Tracker(spec, folder, rank, spec_path.parent / (spec["weights_folder"] or ""))
     checkpoints = CheckpointFiles(folder) if spec["side"]["recipe"]["name"] == "script" else None
     try:
         script.run_script(spec, spec_path, folder)
-    except Enough:
+    except StopTraining:
         observed["stopped"] = True
     tracker.finish()
     script.leave_group(wait=observed["stopped"])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
-from orchestrator.worker.patches import hub_uploads, trackers
+from orchestrator.worker.guards import hub_uploads, trackers
 
 # Without these a script that joins a process group could not run as one rank. Port 0 is any free one.
 _ONE_RANK = {

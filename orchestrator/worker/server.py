@@ -34,7 +34,7 @@ _PRELOAD = (
     "transformers.trainer",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
-    "orchestrator.worker.bridge",
+    "orchestrator.worker.cpu_bridge",
     "orchestrator.worker.tracker",
 )
 

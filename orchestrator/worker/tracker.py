@@ -14,18 +14,19 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
+from orchestrator.worker.adapters import fsdp_state
+from orchestrator.worker.controls.perturbation import Perturbation
+from orchestrator.worker.controls.start_weights import load_weights, save_weights
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.finding import Finder, outermost
 from orchestrator.worker.model_view import ModelView, held_by
-from orchestrator.worker.noise import Perturbation
-from orchestrator.worker.patches import fsdp_state, grad_scaler, module_calls, ring_attention, top_k, training_calls
+from orchestrator.worker.patches import grad_scaler, module_calls, ring_attention, top_k, training_calls
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import named_inputs, tensors_in
 from orchestrator.worker.probe.recorder import Recorder
-from orchestrator.worker.start_weights import load_weights, save_weights
 
 
-class Enough(BaseException):
+class StopTraining(BaseException):
     """Stops a script that has taken the steps that were asked for. `except Exception` lets it through."""
 
 
@@ -89,7 +90,7 @@ class Tracker:
     def _go_on(self) -> None:
         self._end_step()
         if self._spec["stop_at"] and self._step > self._spec["stop_at"]:
-            raise Enough
+            raise StopTraining
 
     def finish(self) -> None:
         self._end_step(last=True)

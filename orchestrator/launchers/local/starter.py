@@ -11,7 +11,7 @@ from orchestrator.launchers.local.cold import ColdRun
 from orchestrator.launchers.local.resources import Grant
 from orchestrator.launchers.local.warm import ForkServer
 from orchestrator.plan.command import inherited_environment, run_variables
-from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.spec import RunSpec
 
 ServerKey = tuple[str, tuple[tuple[str, str], ...]]

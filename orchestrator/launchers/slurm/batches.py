@@ -9,8 +9,8 @@ from pathlib import Path
 from submitit.slurm.slurm import _as_sbatch_flag, _make_sbatch_string
 
 from orchestrator.config.schema import Launcher
-from orchestrator.launchers.slurm import layout
-from orchestrator.plan.cluster import Shape, cpus_for, gpus_in_sbatch_options, hours, sbatch_options, shape_of
+from orchestrator.launchers.slurm import job_files
+from orchestrator.plan.cluster import JobShape, cpus_for, gpus_in_sbatch_options, hours, job_shape, sbatch_options
 from orchestrator.plan.spec import PlannedRun
 from orchestrator.record import files
 
@@ -20,22 +20,22 @@ _CONTROLLER_MINUTES = 10  # at the least, since it asks to be requeued a minute 
 @dataclass(frozen=True)
 class Batch:
     name: str
-    shape: Shape
+    shape: JobShape
     jobs: list[list[str]]  # for each job of the array, the folders of the runs that it makes in turn
 
 
-def _shape(run: PlannedRun, launcher: Launcher) -> Shape:
-    return shape_of(run.spec.world_size, run.spec.device, launcher)
+def _shape(run: PlannedRun, launcher: Launcher) -> JobShape:
+    return job_shape(run.spec.world_size, run.spec.device, launcher)
 
 
 def group(runs: list[PlannedRun], launcher: Launcher, array_limit: int, stem: str = "batch") -> list[Batch]:
     """A run that resumes another goes in a later batch, or later in the same job."""
     if launcher.pack:
         shapes = [_shape(run, launcher) for run in runs]
-        largest = Shape(*(max(getattr(shape, field) for shape in shapes) for field in ("nodes", "ranks", "gpus")))
+        largest = JobShape(*(max(getattr(shape, field) for shape in shapes) for field in ("nodes", "ranks", "gpus")))
         return [Batch(f"{stem}-1", largest, [[run.folder for run in runs]])]
 
-    def kind(run: PlannedRun) -> tuple[int, Shape]:
+    def kind(run: PlannedRun) -> tuple[int, JobShape]:
         return len(run.chain), _shape(run, launcher)
 
     # Half the cap, so that one array can be queued while the one before it drains.
@@ -50,11 +50,11 @@ def group(runs: list[PlannedRun], launcher: Launcher, array_limit: int, stem: st
 
 def _script(output: Path, launcher: Launcher, options: dict[str, object], role: list[str]) -> str:
     """An option set to null or false is left out, whoever set it first."""
-    logs = str(output / layout.JOB_LOGS).replace("%", "%%")
+    logs = str(output / job_files.JOB_LOGS).replace("%", "%%")
     site = {key: getattr(launcher, key) for key in ("partition", "account", "qos", "time")}
     log = f"{logs}/{'%A_%a' if 'array' in options else '%j'}.log"
     chosen = {"job-name": "twinrun", "output": log, "open-mode": "append", "requeue": True} | site | options
-    command = "exec " + shlex.join([sys.executable, str(output / layout.CODE / "slurm_role.py"), *role])
+    command = "exec " + shlex.join([sys.executable, str(output / job_files.CODE / "slurm_role.py"), *role])
     # submitit's own header has flags that cannot be taken out, such as a wckey, which some sites reject.
     body = _make_sbatch_string(command, "-", setup=list(launcher.setup), use_srun=False).partition("\n\n# setup")[2]
     flags = {key: value for key, value in chosen.items() if value is not None and value is not False}
@@ -77,7 +77,7 @@ def _resources(batch: Batch, launcher: Launcher) -> dict[str, object]:
 
 
 def script_of(output: Path, batch: Batch) -> Path:
-    return output / layout.HOME / f"{batch.name}.sh"
+    return output / job_files.HOME / f"{batch.name}.sh"
 
 
 def write_batch(output: Path, batch: Batch, launcher: Launcher) -> None:
@@ -98,7 +98,7 @@ def write_controller(output: Path, launcher: Launcher) -> None:
     }
     options |= {"time": _CONTROLLER_MINUTES} if short else {}
     script = _script(output, launcher, options | sbatch_options(launcher.controller), ["controller", str(output)])
-    files.write_bytes(output / layout.CONTROLLER, script.encode())
+    files.write_bytes(output / job_files.CONTROLLER, script.encode())
 
 
 def gpu_hours(batches: list[Batch], launcher: Launcher) -> float | None:

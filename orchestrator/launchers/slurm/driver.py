@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.config.schema import Launcher
 from orchestrator.launchers import Job, Listener, not_started
-from orchestrator.launchers.slurm import batches, layout
+from orchestrator.launchers.slurm import batches, job_files
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, live_jobs
 from orchestrator.launchers.slurm.scheduler_calls import Queued, Slurm, SlurmError
 from orchestrator.launchers.watch import step_reached
@@ -77,7 +77,7 @@ class Driver:
         return time.monotonic() - self._first_seen.setdefault(what, time.monotonic())
 
     def _poll(self) -> None:
-        if (self._output / layout.CANCELLED).exists():
+        if (self._output / job_files.CANCELLED).exists():
             self._end(list(self._waiting), Fault("cancelled", "the launch was cancelled"))
             self._read_endings()
             return
@@ -104,31 +104,31 @@ class Driver:
         return [
             name
             for name in entry.batch.jobs[index]
-            if name in self._waiting and not layout.read_ending(self._output / name)
+            if name in self._waiting and not job_files.read_ending(self._output / name)
         ]
 
     def _end(self, names: list[str], fault: Fault) -> None:
         for name in names:
-            if not layout.read_ending(self._output / name):
-                layout.write_ending(self._output / name, layout.Ending(fault))
+            if not job_files.read_ending(self._output / name):
+                job_files.write_ending(self._output / name, job_files.Ending(fault))
 
     def _read_endings(self) -> None:
         """In the plan's order, so a run is read after the one that it resumes."""
         for name, job in list(self._waiting.items()):
-            ending = layout.read_ending(job.folder)
+            ending = job_files.read_ending(job.folder)
             if ending is None or (job.run.after and job.run.after.folder in self._waiting):
                 continue
-            late = not ending.fault and not layout.record_visible(job.folder)(job.folder)
+            late = not ending.fault and not job_files.record_visible(job.folder)(job.folder)
             if late and self._waited(name) < self._settings.file_timeout:
                 continue
             del self._waiting[name]
             if fault := self._listener.ended(job, ending.fault, ending.seconds):
                 for follower in self._waiting.values():
                     if follower.run.after == job.run:
-                        layout.write_ending(follower.folder, layout.Ending(not_started(follower, fault)))
+                        job_files.write_ending(follower.folder, job_files.Ending(not_started(follower, fault)))
 
     def _show(self, name: str, label: str, queued: Queued) -> None:
-        job, tried = self._waiting[name], layout.attempts(self._output / name)
+        job, tried = self._waiting[name], job_files.attempts(self._output / name)
         running = queued.state == "RUNNING" and tried
         state = f"job {label}, attempt {len(tried)}" if running else f"job {label} is {queued.state.lower()}"
         if self._shown.get(name) != state:
@@ -163,12 +163,12 @@ class Driver:
                 self._explain(entry, names, label, state)
 
     def _explain(self, entry: Entry, names: list[str], label: str, state: str | None) -> None:
-        log = self._output / layout.JOB_LOGS / f"{label}.log"
+        log = self._output / job_files.JOB_LOGS / f"{label}.log"
         text = tail(log).strip()
         state = state or next((found for words, found in _LAST_WORDS.items() if words in text), None)
         if state in _STATES:
             kind, what = _STATES[state]
-        elif state == "FAILED" and not layout.attempts(self._output / names[0]):
+        elif state == "FAILED" and not job_files.attempts(self._output / names[0]):
             kind, what = (
                 "job_failed",
                 f"failed before it started the run: {text.splitlines()[-1] if text else 'it left no log'}",

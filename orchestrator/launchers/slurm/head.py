@@ -13,7 +13,7 @@ from pathlib import Path
 
 from orchestrator.config.schema import Launcher
 from orchestrator.launchers.faults import exits_in_log, find_fault
-from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.node import CHANGED
 from orchestrator.launchers.watch import Watch
 from orchestrator.plan.stored import load_plan
@@ -33,15 +33,15 @@ class Head:
     def __init__(self, output: Path, settings: Launcher) -> None:
         self._output, self._settings = output, settings
 
-    def _srun(self, folder: Path, attempt: Path, task: layout.Task) -> list[str]:
+    def _srun(self, folder: Path, attempt: Path, task: job_files.Task) -> list[str]:
         return [
             *("srun", f"--nodes={task.nodes}", f"--ntasks={task.nodes}", "--ntasks-per-node=1"),
             *(f"--cpus-per-task={task.cpus}", "--kill-on-bad-exit=1", "--export=ALL", *self._settings.srun_args),
-            *(sys.executable, str(self._output / layout.CODE / "slurm_role.py"), "node"),
+            *(sys.executable, str(self._output / job_files.CODE / "slurm_role.py"), "node"),
             *(str(folder), str(attempt), str(self._settings.file_timeout)),
         ]
 
-    def _failure(self, attempt: Path, task: layout.Task) -> Fault:
+    def _failure(self, attempt: Path, task: job_files.Task) -> Fault:
         time.sleep(_SETTLE)
         log = files.tail(attempt / files.LAUNCHER_LOG)
         if found := re.search(f"{CHANGED}(.*)", log):
@@ -56,7 +56,7 @@ class Head:
             raise JobEnding
         return find_fault(attempt, task.world_size, exits_in_log(log), killed_for_memory=False)
 
-    def _attempt(self, folder: Path, attempt: Path, task: layout.Task) -> layout.Ending:
+    def _attempt(self, folder: Path, attempt: Path, task: job_files.Task) -> job_files.Ending:
         (attempt / files.LOGS).mkdir(parents=True)
         watch, fault = Watch(attempt, self._settings), None
         with (attempt / files.LAUNCHER_LOG).open("ab") as log:
@@ -67,41 +67,41 @@ class Head:
                 watch.look()
         finally:
             step.terminate()
-            if not layout.wait_for(lambda: step.poll() is not None, 60):
+            if not job_files.wait_for(lambda: step.poll() is not None, 60):
                 step.kill()
         if fault is None and step.returncode:
             fault = self._failure(attempt, task)
         elif fault is None:
-            visible = layout.record_visible(folder)
-            layout.wait_for(lambda: visible(attempt), self._settings.file_timeout)
-        return layout.Ending(fault, watch.seconds)
+            visible = job_files.record_visible(folder)
+            job_files.wait_for(lambda: visible(attempt), self._settings.file_timeout)
+        return job_files.Ending(fault, watch.seconds)
 
     def _run(self, folder: Path) -> None:
         """Each attempt has a folder of its own, so a rank left over from another cannot write into its record."""
-        task, retries = layout.read_task(folder), self._settings.retries
-        if task.after and (before := layout.read_ending(self._output / task.after)) and before.fault:
+        task, retries = job_files.read_task(folder), self._settings.retries
+        if task.after and (before := job_files.read_ending(self._output / task.after)) and before.fault:
             return  # the driver reports it with its predecessor's fault
-        while (number := len(layout.attempts(folder)) + 1) <= retries + 1:
-            attempt = folder / layout.ATTEMPTS / str(number)
+        while (number := len(job_files.attempts(folder)) + 1) <= retries + 1:
+            attempt = folder / job_files.ATTEMPTS / str(number)
             ending = self._attempt(folder, attempt, task)
             if not (ending.fault and ending.fault.kind == "port_taken" and number <= retries):
                 for name in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT):
                     shutil.rmtree(folder / name, ignore_errors=True)
                     if (attempt / name).exists():
                         (attempt / name).rename(folder / name)
-                return layout.write_ending(folder, ending)
+                return job_files.write_ending(folder, ending)
         message = f"it was interrupted {retries + 1} times, and launcher.retries={retries}"
-        return layout.write_ending(folder, layout.Ending(Fault("preempted", message, layout.ATTEMPTS)))
+        return job_files.write_ending(folder, job_files.Ending(Fault("preempted", message, job_files.ATTEMPTS)))
 
     def run(self, folders: list[str]) -> None:
         for name in folders:
             # Decided before a requeue, or cancelled while this job waited.
-            if not (layout.read_ending(self._output / name) or (self._output / layout.CANCELLED).exists()):
+            if not (job_files.read_ending(self._output / name) or (self._output / job_files.CANCELLED).exists()):
                 self._run(self._output / name)
 
 
 def run_head(output: Path, batch: str) -> int:
-    tasks = files.read_json(output / layout.HOME / f"{batch}.json")
+    tasks = files.read_json(output / job_files.HOME / f"{batch}.json")
     try:
         Head(output, load_plan(output)[0].launcher).run(tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
     except JobEnding:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.batches import Batch, script_of
 from orchestrator.launchers.slurm.scheduler_calls import Queued, Slurm
 from orchestrator.record import files
@@ -33,10 +33,10 @@ class Ledger:
 
     @classmethod
     def load(cls, output: Path) -> "Ledger":
-        return TypeAdapter(cls).validate_json((output / layout.LEDGER).read_bytes())
+        return TypeAdapter(cls).validate_json((output / job_files.LEDGER).read_bytes())
 
     def save(self, output: Path) -> None:
-        files.write_bytes(output / layout.LEDGER, TypeAdapter(Ledger).dump_json(self, indent=1))
+        files.write_bytes(output / job_files.LEDGER, TypeAdapter(Ledger).dump_json(self, indent=1))
 
     def find(self, output: Path, queue: list[Queued]) -> dict[tuple[str, int], Queued]:
         """This launch's jobs, by batch and index. One whose id was never saved is known by its script."""
@@ -54,13 +54,13 @@ class Ledger:
 
 def live_jobs(output: Path, slurm: Slurm) -> list[Queued]:
     """Every job of this launch that is queued or running, its controller included."""
-    home = f"{output / layout.HOME}/"
+    home = f"{output / job_files.HOME}/"
     return [queued for queued in slurm.queue() if queued.script.startswith(home) and not queued.ended]
 
 
 def cancel_launch(output: Path, slurm: Slurm) -> int:
     """The mark comes first: it stops a driver from submitting more, and a head from starting another run."""
-    files.write_bytes(output / layout.CANCELLED, b"")
+    files.write_bytes(output / job_files.CANCELLED, b"")
     jobs = live_jobs(output, slurm)
     slurm.cancel(sorted({queued.job for queued in jobs}))
     return len(jobs)

@@ -10,7 +10,7 @@ from pathlib import Path
 from orchestrator.fingerprint import tree_identity
 from orchestrator.launchers.ports import free_port
 from orchestrator.launchers.reaper import reaped
-from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm import job_files
 from orchestrator.plan.command import inherited_environment, launch_arguments
 from orchestrator.record import files
 
@@ -18,7 +18,7 @@ CHANGED = "changed since submission: "
 _LAST_WORDS = 2.0  # seconds for the other nodes to say how they failed, before srun stops them
 
 
-def _changed(task: layout.Task) -> str | None:
+def _changed(task: job_files.Task) -> str | None:
     frozen = frozenset(task.frozen)
     differing = (
         path
@@ -30,15 +30,15 @@ def _changed(task: layout.Task) -> str | None:
 
 def run_node(folder: Path, attempt: Path, file_timeout: float) -> int:
     meeting = attempt / "address.json"
-    layout.wait_for(attempt.exists, file_timeout)
-    task, number = layout.read_task(folder), int(os.environ["SLURM_PROCID"])
+    job_files.wait_for(attempt.exists, file_timeout)
+    task, number = job_files.read_task(folder), int(os.environ["SLURM_PROCID"])
     if path := _changed(task):
         sys.exit(f"{CHANGED}{path}")
     if missing := [name for name, holder in task.secrets.items() if holder not in os.environ]:
         sys.exit(f"env.{missing[0]} is a secret, and was not stored. Run the launch's own command again.")
     if number == 0:
         files.write_json(meeting, [socket.gethostname(), free_port(set())])
-    if not layout.wait_for(meeting.exists, file_timeout + 120):
+    if not job_files.wait_for(meeting.exists, file_timeout + 120):
         sys.exit(f"The first node's address did not appear in {meeting}.")
     host, port = files.read_json(meeting)
     placed = ["--machine_rank", str(number), "--main_process_ip", host] if task.nodes > 1 else []

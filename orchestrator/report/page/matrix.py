@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.checks.trend import past_of
+from orchestrator.history.trend import past_of
 from orchestrator.plan.names import axis_name, axis_value
 from orchestrator.report.result import Past
 from orchestrator.report.words import Document

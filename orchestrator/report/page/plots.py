@@ -3,8 +3,8 @@
 import base64
 from typing import Any
 
-from orchestrator.checks.trend import past_of
 from orchestrator.checks.verdict import Curve
+from orchestrator.history.trend import past_of
 from orchestrator.record import files
 from orchestrator.report.result import PairResult, Result
 

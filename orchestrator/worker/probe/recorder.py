@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from orchestrator.record import files
-from orchestrator.record.tensors import write_tensors
+from orchestrator.record.tensor_file import write_tensors
 from orchestrator.worker.model_view import ModelView, dtype_name, held_by
 from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard

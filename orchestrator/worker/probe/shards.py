@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from orchestrator.worker.patches.flat_parameters import Stretch
-from orchestrator.worker.patches.float8_layers import high_precision
-from orchestrator.worker.patches.placements import local_indices
+from orchestrator.worker.adapters.float8_layers import high_precision
+from orchestrator.worker.adapters.fsdp1 import Stretch
+from orchestrator.worker.adapters.placements import local_indices
 from orchestrator.worker.probe.sketch import Summary, block_size
 
 Span = tuple[int, int, int]  # along one dimension: local start, global start, length

@@ -8,14 +8,14 @@ from pathlib import Path
 from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import tree_identity
-from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm import job_files
 from orchestrator.plan.cluster import cpus_for
 from orchestrator.plan.command import accelerate_launch, run_variables
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.store.keys import code_roots, named_files
 
-_ROLE = "from orchestrator.roles import main\n\nmain()\n"
+_ROLE = "from orchestrator.launchers.slurm.roles import main\n\nmain()\n"
 
 
 def _copy_twinrun(code: Path) -> None:
@@ -37,7 +37,7 @@ def secrets(plan: Plan) -> dict[str, str]:
 
 
 def freeze(plan: Plan, output: Path) -> None:
-    code = output / layout.CODE
+    code = output / job_files.CODE
     _copy_twinrun(code)
     scripts = {run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}
     frozen = frozenset(
@@ -61,7 +61,7 @@ def freeze(plan: Plan, output: Path) -> None:
         read = [*named_files(spec), *(sorted(Path(spec.model.folder).iterdir()) if spec.model.folder else ())]
         roots |= {Path(path).absolute(): False for path in read if Path(path).is_file()}
         holders = _secret_holders(run)
-        task = layout.Task(
+        task = job_files.Task(
             world_size=spec.world_size,
             nodes=spec.nodes,
             cpus=cpus_for(spec.world_size // spec.nodes, plan.launcher),
@@ -77,4 +77,4 @@ def freeze(plan: Plan, output: Path) -> None:
             ],
             frozen=sorted(frozen),
         )
-        files.write_json(folder / layout.TASK, dataclasses.asdict(task))
+        files.write_json(folder / job_files.TASK, dataclasses.asdict(task))

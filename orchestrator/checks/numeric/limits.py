@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.checks.distance import Comparison, Distance
+from orchestrator.checks.numeric.distance import Comparison, Distance
 from orchestrator.config.schema import Sqnr
 
 # Sketches are summed in fp32, in an order that depends on the layout.

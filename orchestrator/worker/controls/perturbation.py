@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from orchestrator.worker.patches import total_norm
+from orchestrator.worker.controls import total_norm
 
 # More than one, because the closest call may be that of a padding token, which changes nothing.
 _FLIPS = 4

@@ -75,7 +75,7 @@ def _portable_facts(observed: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _copy_small(run: Run, folder: Path) -> None:
-    from orchestrator.record.tensors import write_tensors  # these import torch
+    from orchestrator.record.tensor_file import write_tensors  # these import torch
     from orchestrator.record.trace import fold, read_file
 
     for path in (run.folder / files.PROBE).iterdir():
@@ -88,7 +88,8 @@ def _copy_small(run: Run, folder: Path) -> None:
         write_tensors(folder / files.PROBE / path.name, step.tensors | sketches, step.notes)
     files.write_json(folder / files.SPEC, _portable_spec(run.spec))
     earlier = [
-        {"spec": _portable_spec(leg["spec"]), "observed": _portable_facts(leg["observed"])} for leg in run.earlier
+        {"spec": _portable_spec(segment["spec"]), "observed": _portable_facts(segment["observed"])}
+        for segment in run.earlier
     ]
     seal(dataclasses.replace(run, folder=folder, key="", observed=_portable_facts(run.observed), earlier=earlier))
 

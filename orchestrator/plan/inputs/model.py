@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.config.side import Model
 from orchestrator.errors import UsageError, suggest
-from orchestrator.plan.architecture import Architecture
+from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.textfile import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")

@@ -11,21 +11,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checks.trend import check_costs, find_trend, missed_between, past_of
 from orchestrator.checks.verdict import Check, with_checks
 from orchestrator.config.schema import SIDES, History, Request
 from orchestrator.errors import UsageError
-from orchestrator.launch import cluster
-from orchestrator.launch.folder import choose_folder
+from orchestrator.history.commits import code_versions
+from orchestrator.history.night_store import Series
+from orchestrator.history.trend import check_costs, find_trend, missed_between, past_of
+from orchestrator.launchers.slurm import cluster
 from orchestrator.paths import file_name
 from orchestrator.plan.differences import described
-from orchestrator.plan.spec import Occasion, Pair, Plan
+from orchestrator.plan.spec import LaunchMetadata, Pair, Plan
 from orchestrator.record import files
 from orchestrator.record.night import Night, PairNight
 from orchestrator.report.result import PairResult, Past, Result
 from orchestrator.store import output
-from orchestrator.store.commits import code_versions
-from orchestrator.store.history import Series
+from orchestrator.store.folder import choose_folder
 
 _COSTS = ("step_seconds", "peak_memory_bytes")
 _SHOWN_NIGHTS = 30
@@ -36,7 +36,7 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def occasion_of(request: Request, plan: Plan) -> Occasion:
+def launch_metadata(request: Request, plan: Plan) -> LaunchMetadata:
     config, history, golden = request.config, request.config.history, request.config.golden
     if history != History() and not config.history_dir:
         raise UsageError("The keys under history need history_dir.")
@@ -49,7 +49,7 @@ def occasion_of(request: Request, plan: Plan) -> Occasion:
     script = request.points[0].baseline.recipe.path if request.name == "script" else None
     name = history.name or (f"script-{Path(script).stem}" if script else request.name)
     folder = name if file_name(name) == name else f"{file_name(name)}-{files.digest(name)[:8]}"
-    return Occasion(
+    return LaunchMetadata(
         started=datetime.now(UTC).isoformat(timespec="microseconds"),
         working_folder=str(Path.cwd()),
         code=code_versions(plan),
@@ -60,12 +60,12 @@ def occasion_of(request: Request, plan: Plan) -> Occasion:
 
 
 @contextlib.contextmanager
-def its_turn(request: Request, occasion: Occasion) -> Iterator[Path]:
+def history_lock(request: Request, metadata: LaunchMetadata) -> Iterator[Path]:
     """Yields the launch's folder."""
-    if occasion.series is None:
+    if metadata.series is None:
         yield choose_folder(request)
         return
-    series, own = Series(Path(occasion.series)), request.config.output_dir
+    series, own = Series(Path(metadata.series)), request.config.output_dir
 
     def goes_on(last: Path) -> bool:
         taken_over = own and Path(own).expanduser().resolve() == last
@@ -99,17 +99,17 @@ def _pair_night(result: Result, pair: PairResult) -> PairNight:
 
 
 def _beside(result: Result, earlier: list[Night]) -> tuple[Result, Night]:
-    occasion, pairs = result.plan.occasion, []
+    metadata, pairs = result.plan.metadata, []
     pasts = [past_of(pair.point.name, len(result.pairs) == 1, earlier) for pair in result.pairs]
     for pair, past in zip(result.pairs, pasts, strict=True):
-        checks = check_costs(_pair_night(result, pair).costs, past, occasion.history) if pair.state == "pass" else []
+        checks = check_costs(_pair_night(result, pair).costs, past, metadata.history) if pair.state == "pass" else []
         pairs.append(dataclasses.replace(pair, judgement=with_checks(pair.judgement, checks, "")))
     result = dataclasses.replace(result, pairs=pairs)
     tonight = Night(
-        started=occasion.started,
+        started=metadata.started,
         folder=str(result.folder.resolve()),
         verdict=result.verdict,
-        code=occasion.code,
+        code=metadata.code,
         pairs={pair.point.name: _pair_night(result, pair) for pair in pairs},
     )
     trends = [
@@ -121,12 +121,12 @@ def _beside(result: Result, earlier: list[Night]) -> tuple[Result, Night]:
 
 def record(result: Result) -> tuple[Result, bool]:
     """Returns the result with its past, and whether there is news that nobody has been told of."""
-    occasion = result.plan.occasion
-    assert occasion.series
-    series, settings = Series(Path(occasion.series)), occasion.history
+    metadata = result.plan.metadata
+    assert metadata.series
+    series, settings = Series(Path(metadata.series)), metadata.history
     with series.writing():
-        first_time, nights = not series.has(occasion.started), series.nights()
-        earlier = [night for night in nights if night.started < occasion.started]
+        first_time, nights = not series.has(metadata.started), series.nights()
+        earlier = [night for night in nights if night.started < metadata.started]
         result, tonight = _beside(result, earlier)
         good = [night for night in earlier if night.verdict == "pass"][-1:]
         if first_time:
@@ -150,7 +150,7 @@ def record(result: Result) -> tuple[Result, bool]:
 
 def unrecorded(result: Result, error: OSError) -> Result:
     """Limits that could not be checked take a pass away."""
-    settings = result.plan.occasion.history
+    settings = result.plan.metadata.history
     limited = settings.max_slowdown or settings.max_memory_growth
     check = Check("history", "error" if limited else "not_checked", f"the history could not be used ({error})")
     pairs = [dataclasses.replace(pair, judgement=with_checks(pair.judgement, [check], "")) for pair in result.pairs]
@@ -159,15 +159,15 @@ def unrecorded(result: Result, error: OSError) -> Result:
 
 def notify(result: Result) -> str | None:
     """Runs the user's command, and returns what went wrong with it, if anything."""
-    occasion, folder = result.plan.occasion, result.folder.resolve()
-    if not occasion.history.on_change:
+    metadata, folder = result.plan.metadata, result.folder.resolve()
+    if not metadata.history.on_change:
         return None
     variables = {"TWINRUN_VERDICT": result.verdict, "TWINRUN_OUTPUT_DIR": str(folder)}
     try:
         subprocess.run(
-            occasion.history.on_change,
+            metadata.history.on_change,
             input=(folder / output.SUMMARY).read_bytes(),
-            cwd=occasion.working_folder,
+            cwd=metadata.working_folder,
             env=os.environ | variables,
             timeout=_COMMAND_TIMEOUT,
             check=True,

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.checks.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
-from orchestrator.checks.limits import RESOLUTION, Limits, fitted_scale, resolution
+from orchestrator.checks.numeric.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
+from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution
 from orchestrator.record.run import Run
 
 _QUANTITIES = ("output", "module", "routing", "gradient", "clipping", "update")

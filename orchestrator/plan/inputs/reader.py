@@ -11,12 +11,12 @@ from typing import Any
 
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError, suggest
-from orchestrator.plan.architecture import Architecture, find_architecture
-from orchestrator.plan.documents import Documents, read_documents
-from orchestrator.plan.interpreter import Interpreter, inspect_interpreter
+from orchestrator.plan.inputs.architecture import Architecture, find_architecture
+from orchestrator.plan.inputs.documents import Documents, read_documents
+from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
+from orchestrator.plan.inputs.model import ModelSource, find_model_folder, read_config, resolve_model
+from orchestrator.plan.inputs.own_config import described_by, read_own_config
 from orchestrator.plan.layout import normalised_layout
-from orchestrator.plan.model import ModelSource, find_model_folder, read_config, resolve_model
-from orchestrator.plan.own_config import described_by, read_own_config
 from orchestrator.plan.spec import Script, matters_to_script
 
 PLACEHOLDERS = ("micro_batch", "grad_accum", "steps", "seed", "output_dir", "loss_file")

@@ -86,7 +86,7 @@ class Runner:
 
     def idle(self) -> None:
         """The first ranks are importing their libraries, so this is the time to import ours."""
-        importlib.import_module("orchestrator.launch.judging")
+        importlib.import_module("orchestrator.engine.judging")
 
     def reached(self, job: Job, step: int) -> None:
         self._progress.reached(job.run, step)

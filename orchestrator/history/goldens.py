@@ -6,18 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.checks.trend import what_changed
 from orchestrator.checks.verdict import Check, Judgement, with_checks
 from orchestrator.errors import UsageError
+from orchestrator.history.golden_file import SUFFIX, GoldenFile, golden_config, read_goldens, save_golden, unpack
+from orchestrator.history.trend import what_changed
 from orchestrator.paths import file_name
 from orchestrator.plan.spec import Pair, Plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run
 from orchestrator.store import output
-from orchestrator.store.goldens import SUFFIX, GoldenFile, golden_config, read_goldens, save_golden, unpack
 
 if TYPE_CHECKING:
-    from orchestrator.checks.noise import Sample
+    from orchestrator.checks.numeric.noise import Sample
 
 _COPIES = "golden_copies"
 
@@ -25,9 +25,9 @@ _COPIES = "golden_copies"
 class Goldens:
     def __init__(self, plan: Plan, launch: Path | None = None) -> None:
         """A launch is judged against its own copies, so that a later update cannot change its verdict."""
-        assert plan.occasion.golden.dir
-        self._plan, self._folder = plan, Path(plan.occasion.golden.dir)
-        self._updates = plan.occasion.golden.update
+        assert plan.metadata.golden.dir
+        self._plan, self._folder = plan, Path(plan.metadata.golden.dir)
+        self._updates = plan.metadata.golden.update
         self._saves = self._updates and launch is not None and not (launch / output.RESULT).exists()
         self._files = read_goldens(launch / _COPIES if launch and not self._updates else self._folder)
         self._checks: dict[str, Check] = {}
@@ -67,9 +67,9 @@ class Goldens:
         return Check("golden", "not_checked", f"saved as {path}")
 
     def _check(self, pair: Pair, baseline: Run, noise: Callable[[], list["Sample"]]) -> Check:
-        from orchestrator.checks.golden import check_golden  # imports torch
+        from orchestrator.history.golden_check import check_golden  # imports torch
 
-        config, facts = golden_config(baseline.spec), self._plan.occasion.code | baseline.environment
+        config, facts = golden_config(baseline.spec), self._plan.metadata.code | baseline.environment
         try:
             if self._updates:
                 return (

@@ -7,11 +7,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
-from orchestrator.record.tensors import read_tensors, write_tensors
+from orchestrator.record.tensor_file import read_tensors, write_tensors
+from orchestrator.worker.adapters.float8_layers import high_precision
+from orchestrator.worker.adapters.fsdp1 import Stretch
+from orchestrator.worker.adapters.placements import local_indices
 from orchestrator.worker.model_view import ModelView
-from orchestrator.worker.patches.flat_parameters import Stretch
-from orchestrator.worker.patches.float8_layers import high_precision
-from orchestrator.worker.patches.placements import local_indices
 from orchestrator.worker.probe.shards import mesh_axes
 
 Index = list[torch.Tensor]  # for each dimension; or one, into the flattened tensor

@@ -1,7 +1,7 @@
 """Judges a baseline against its golden, with the noise that the baseline has today."""
 
 from orchestrator.checks.judge import Case, judge
-from orchestrator.checks.noise import Sample
+from orchestrator.checks.numeric.noise import Sample
 from orchestrator.checks.verdict import Check
 from orchestrator.config.schema import Checks
 from orchestrator.record.run import Run

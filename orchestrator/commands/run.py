@@ -6,14 +6,14 @@ from pathlib import Path
 
 from rich.console import Console
 
+from orchestrator.commands.conclusion import conclude
 from orchestrator.config.schema import Config, Request
+from orchestrator.engine.runner import Runner
 from orchestrator.errors import UsageError
-from orchestrator.launch import cluster, nights
-from orchestrator.launch.conclusion import conclude
-from orchestrator.launch.folder import choose_folder, write_plan
-from orchestrator.launch.goldens import Goldens
-from orchestrator.launch.runner import Runner
+from orchestrator.history import nights
+from orchestrator.history.goldens import Goldens
 from orchestrator.launchers.local.scheduler import run_locally
+from orchestrator.launchers.slurm import cluster
 from orchestrator.plan.build import build_plan
 from orchestrator.plan.machine import Machine, this_machine
 from orchestrator.plan.spec import Plan
@@ -24,6 +24,7 @@ from orchestrator.report.progress import RunProgress
 from orchestrator.report.result import Result
 from orchestrator.store import output
 from orchestrator.store.cache import Cache, default_cache_dir
+from orchestrator.store.folder import choose_folder, write_plan
 from orchestrator.store.keys import Keys
 
 
@@ -76,8 +77,8 @@ def _run_here(plan: Plan, runner: Runner, machine: Machine) -> None:
 
 def _planned(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
     plan = build_plan(request, machine, fetch_weights=fetch_weights)
-    plan = dataclasses.replace(plan, occasion=nights.occasion_of(request, plan))
-    if plan.occasion.golden.dir:
+    plan = dataclasses.replace(plan, metadata=nights.launch_metadata(request, plan))
+    if plan.metadata.golden.dir:
         Goldens(plan).require_all()
     return plan
 
@@ -88,7 +89,7 @@ def launch(request: Request, console: Console) -> Result | None:
     plan = _planned(request, machine, fetch_weights=True)
     if plan.launcher.name == "slurm":
         cluster.check_cluster(plan)
-    with nights.its_turn(request, plan.occasion) as folder:
+    with nights.history_lock(request, plan.metadata) as folder:
         return _launch_in(folder, request, plan, machine, console, began)
 
 
@@ -111,7 +112,7 @@ def _launch_in(
         if not adopted:
             write_plan(request, plan, folder)
             save_plan(folder, plan, keys)
-            if plan.occasion.golden.dir:
+            if plan.metadata.golden.dir:
                 Goldens(plan).copy_into(folder)
         show_plan(console, plan, folder)
         with RunProgress(console, len(plan.runs)).shown() as progress:

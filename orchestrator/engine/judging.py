@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from orchestrator.checks.judge import Case, judge
-from orchestrator.checks.noise import Sample, measure_noise
+from orchestrator.checks.numeric.noise import Sample, measure_noise
 from orchestrator.checks.scripts import resumed_unasked
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Level
-from orchestrator.launch.goldens import Goldens
+from orchestrator.history.goldens import Goldens
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -74,7 +74,7 @@ def judge_folders(baseline: Run, candidate: Run, level: Level, checks: Checks) -
 
 
 def judge_plan(plan: Plan, outcomes: dict[str, Outcome], folder: Path) -> list[PairResult]:
-    goldens = Goldens(plan, folder) if plan.occasion.golden.dir else None
+    goldens = Goldens(plan, folder) if plan.metadata.golden.dir else None
 
     @functools.lru_cache(maxsize=4)
     def measured(baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from orchestrator.checks.distance import BatchDifference, Comparison, Distance
-from orchestrator.checks.limits import RESOLUTION, fitted_scale
+from orchestrator.checks.numeric.distance import BatchDifference, Comparison, Distance
+from orchestrator.checks.numeric.limits import RESOLUTION, fitted_scale
 
 Spec = dict[str, Any]
 

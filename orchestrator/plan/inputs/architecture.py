@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator import paths
 from orchestrator.errors import UsageError, suggest
-from orchestrator.plan.interpreter import Interpreter
+from orchestrator.plan.inputs.interpreter import Interpreter
 
 
 @dataclass(frozen=True)

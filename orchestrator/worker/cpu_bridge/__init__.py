@@ -2,7 +2,7 @@
 
 import torch
 
-from orchestrator.worker.patches import accelerate_on_cpu, fsdp_on_cpu, ring_attention_on_cpu
+from orchestrator.worker.cpu_bridge import accelerate_on_cpu, fsdp_on_cpu, ring_attention_on_cpu
 
 
 def install_bridge(device: str) -> bool:

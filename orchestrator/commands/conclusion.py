@@ -6,28 +6,28 @@ from pathlib import Path
 
 from rich.console import Console
 
-from orchestrator.launch import nights
-from orchestrator.launchers.slurm import layout
+from orchestrator.history import nights
+from orchestrator.launchers.slurm import job_files
 from orchestrator.plan.spec import Plan
 from orchestrator.report.publish import publish
 from orchestrator.report.result import Outcome, Result
 
 
 def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: float, console: Console) -> Result:
-    from orchestrator.launch.judging import judge_plan  # imports torch
+    from orchestrator.engine.judging import judge_plan  # imports torch
 
     pairs = judge_plan(plan, outcomes, folder)
     result = Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began)
     news = False
     try:
-        if plan.occasion.series:
+        if plan.metadata.series:
             result, news = nights.record(result)
     except OSError as error:
         console.print(f"The history could not be written ({error}). `collect {folder}` tries again.", soft_wrap=True)
         result = nights.unrecorded(result, error)
     if plan.launcher.name == "slurm":  # but for the log of the controller, which is still being written
         own = f"{os.environ.get('SLURM_JOB_ID')}.log"
-        plan.secrets().hide_in(log for log in (folder / layout.JOB_LOGS).glob("*") if log.name != own)
+        plan.secrets().hide_in(log for log in (folder / job_files.JOB_LOGS).glob("*") if log.name != own)
     publish(result)
     if news and (problem := nights.notify(result)):
         console.print(problem, soft_wrap=True)

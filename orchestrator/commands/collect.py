@@ -6,11 +6,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from orchestrator.commands.conclusion import conclude
+from orchestrator.engine.runner import Runner
 from orchestrator.errors import UsageError
-from orchestrator.launch import cluster
-from orchestrator.launch.conclusion import conclude
-from orchestrator.launch.runner import Runner
-from orchestrator.launchers.slurm import layout
+from orchestrator.launchers.slurm import cluster, job_files
 from orchestrator.launchers.slurm.ledger import Ledger, cancel_launch, live_jobs
 from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError, require_slurm
 from orchestrator.launchers.watch import step_reached
@@ -27,7 +26,7 @@ from orchestrator.store import output
 
 def _job_states(folder: Path) -> dict[str, str]:
     """By the folder of each run that is in a job."""
-    if not (folder / layout.LEDGER).exists():
+    if not (folder / job_files.LEDGER).exists():
         return {}
     ledger = Ledger.load(folder)
     with contextlib.suppress(SlurmError):
@@ -45,19 +44,19 @@ def _job_states(folder: Path) -> dict[str, str]:
 
 def _run_state(folder: Path, run: PlannedRun, jobs: dict[str, str]) -> str:
     own = folder / run.folder
-    ending = layout.read_ending(own)
+    ending = job_files.read_ending(own)
     with contextlib.suppress(BadRecord):
-        ending = layout.Ending(open_run(own).fault)
+        ending = job_files.Ending(open_run(own).fault)
     if ending:
         return f"{ending.fault.kind.replace('_', ' ')}: {ending.fault.message}" if ending.fault else "done"
-    step = step_reached((layout.attempts(own) or [own])[-1])
+    step = step_reached((job_files.attempts(own) or [own])[-1])
     return jobs.get(run.folder, "started" if step else "waiting") + (f", at step {step}" if step else "")
 
 
 def _is_carried_on(folder: Path) -> bool:
     with contextlib.suppress(SlurmError):
-        jobs = live_jobs(folder, Slurm()) if (folder / layout.CONTROLLER).exists() else []
-        if any(queued.script.endswith(layout.CONTROLLER) for queued in jobs):
+        jobs = live_jobs(folder, Slurm()) if (folder / job_files.CONTROLLER).exists() else []
+        if any(queued.script.endswith(job_files.CONTROLLER) for queued in jobs):
             return True
     return output.in_use(folder)
 
@@ -73,7 +72,7 @@ def status(folder: Path, console: Console) -> str:
         return result["verdict"]
     jobs = _job_states(folder)
     print_rows(console, [(run.name, _run_state(folder, run, jobs)) for run in plan.runs])
-    mend = f"`collect {folder}` finishes it" if (folder / layout.LEDGER).exists() else "Run its command again"
+    mend = f"`collect {folder}` finishes it" if (folder / job_files.LEDGER).exists() else "Run its command again"
     console.print(
         badge("pending"),
         "under way" if _is_carried_on(folder) else f"Nothing is carrying it on. {mend}.",
@@ -88,7 +87,7 @@ def _finish(plan: Plan, keys: dict[str, str], folder: Path, console: Console) ->
         with RunProgress(console, len(plan.runs)).shown() as progress:
             runner = Runner(plan, folder, keys, progress)
             if jobs := runner.missing(keep_faults=True):
-                if not (folder / layout.LEDGER).exists():
+                if not (folder / job_files.LEDGER).exists():
                     raise UsageError(
                         f"{plural(len(jobs), 'run')} of this launch did not finish. Run its command again."
                     )
@@ -107,7 +106,7 @@ def cancel(folder: Path, console: Console) -> Result:
     folder = folder.resolve()
     plan, keys = load_plan(folder)
     if not (folder / output.RESULT).exists():
-        if not (folder / layout.LEDGER).exists():
+        if not (folder / job_files.LEDGER).exists():
             raise UsageError(f"{folder} has submitted no jobs. Stop a launch on this machine with Ctrl-C.")
         require_slurm()
         try:

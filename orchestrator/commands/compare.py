@@ -8,9 +8,8 @@ from typing import Any
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Request, Tolerance
 from orchestrator.errors import UsageError
-from orchestrator.launch.folder import choose_folder
 from orchestrator.logs.detect import read_log
-from orchestrator.logs.series import Log
+from orchestrator.logs.loss_log import Log
 from orchestrator.plan.differences import default_level, recorded_differences
 from orchestrator.plan.spec import Plan
 from orchestrator.record import files
@@ -18,6 +17,7 @@ from orchestrator.record.run import BadRecord, Run, open_run
 from orchestrator.report.publish import publish
 from orchestrator.report.result import Given, PairResult, Result
 from orchestrator.store import output
+from orchestrator.store.folder import choose_folder
 
 
 def _open(path: Path, column: str | None) -> Run | Log:
@@ -39,7 +39,7 @@ def _describe(side: Run | Log) -> dict[str, Any]:
 
 def _judge(ours: Run | Log, theirs: Run | Log, request: Request) -> Judgement:
     from orchestrator.checks.logs import judge_logs  # these import torch
-    from orchestrator.launch.judging import judge_folders
+    from orchestrator.engine.judging import judge_folders
 
     checks = request.config.checks
     if isinstance(ours, Run) and isinstance(theirs, Run):

@@ -6,10 +6,10 @@ import shutil
 from pathlib import Path
 
 from orchestrator.errors import Stopped, UsageError
-from orchestrator.launch.freeze import freeze, secrets
 from orchestrator.launchers import Job, Listener, not_started
-from orchestrator.launchers.slurm import batches, layout
+from orchestrator.launchers.slurm import batches, job_files
 from orchestrator.launchers.slurm.driver import Driver
+from orchestrator.launchers.slurm.freeze import freeze, secrets
 from orchestrator.launchers.slurm.head import Head, JobEnding
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, cancel_launch, live_jobs
 from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError, require_slurm
@@ -49,20 +49,22 @@ def describe(plan: Plan, found: list[batches.Batch], output: Path) -> str:
     if hours and plan.launcher.retries:
         cost += f" ({hours * (plan.launcher.retries + 1):,.4g} if every run needs all its retries)"
     controller = " and a controller" if plan.launcher.detach else ""
-    return f"SLURM: {plural(jobs, 'job')} in {plural(len(found), 'script')}{controller}, {cost}: {output / layout.HOME}"
+    return (
+        f"SLURM: {plural(jobs, 'job')} in {plural(len(found), 'script')}{controller}, {cost}: {output / job_files.HOME}"
+    )
 
 
 def under_way(output: Path) -> bool:
     """Whether jobs were submitted from this folder for a launch that was neither finished nor cancelled."""
-    return (output / layout.LEDGER).exists() and not (output / layout.CANCELLED).exists()
+    return (output / job_files.LEDGER).exists() and not (output / job_files.CANCELLED).exists()
 
 
 def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches.Batch]:
-    shutil.rmtree(output / layout.HOME, ignore_errors=True)
-    (output / layout.JOB_LOGS).mkdir(parents=True)
+    shutil.rmtree(output / job_files.HOME, ignore_errors=True)
+    (output / job_files.JOB_LOGS).mkdir(parents=True)
     for run in missing:
-        (output / run.folder / layout.ENDING).unlink(missing_ok=True)
-        shutil.rmtree(output / run.folder / layout.ATTEMPTS, ignore_errors=True)
+        (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
+        shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)
     freeze(plan, output)
     found = write_scripts(plan, missing, output)
     if not plan.launcher.in_allocation:
@@ -72,7 +74,7 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
 
 def detach(plan: Plan, output: Path) -> str:
     """Submits the controller, unless it is there already, and returns its job's id."""
-    slurm, script = Slurm(secrets(plan)), output / layout.CONTROLLER
+    slurm, script = Slurm(secrets(plan)), output / job_files.CONTROLLER
     try:
         waiting = (queued.job for queued in live_jobs(output, slurm) if queued.script == str(script))
         return next(waiting, None) or slurm.submit(script)
@@ -98,13 +100,13 @@ def run_in_allocation(plan: Plan, jobs: list[Job], output: Path, listener: Liste
     head, faults = Head(output, plan.launcher), dict[str, Fault | None]()
     for job in jobs:
         if job.run.after and (cause := faults.get(job.run.after.folder)):
-            ending = layout.Ending(not_started(job, cause))
+            ending = job_files.Ending(not_started(job, cause))
         else:
             listener.started(job, "srun")
             with contextlib.suppress(JobEnding):
                 head.run([job.run.folder])
-            ending = layout.read_ending(job.folder) or layout.Ending(
-                Fault("cancelled", "SLURM cancelled its step", layout.ATTEMPTS)
+            ending = job_files.read_ending(job.folder) or job_files.Ending(
+                Fault("cancelled", "SLURM cancelled its step", job_files.ATTEMPTS)
             )
         faults[job.run.folder] = listener.ended(job, ending.fault, ending.seconds)
 

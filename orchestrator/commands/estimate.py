@@ -8,16 +8,16 @@ from rich.console import Console
 from orchestrator.config.schema import Point, Request
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
-from orchestrator.launch.folder import choose_folder
 from orchestrator.memory.families import check_family
 from orchestrator.plan.accounting import Question, answer, check_question
 from orchestrator.plan.footprint import shape_of
-from orchestrator.plan.inputs import InputReader
-from orchestrator.plan.model import find_model_folder, read_config
+from orchestrator.plan.inputs.model import find_model_folder, read_config
+from orchestrator.plan.inputs.reader import InputReader
 from orchestrator.plan.search import search
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record import files
 from orchestrator.report import memory
+from orchestrator.store.folder import choose_folder
 
 FILE = "estimate.json"
 

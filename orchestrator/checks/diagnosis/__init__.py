@@ -1,0 +1,1 @@
+"""Explanations and pictures of a difference. Nothing here can change a verdict."""

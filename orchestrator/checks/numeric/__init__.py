@@ -1,0 +1,1 @@
+"""Distances between records, the noise that rounding makes, and the limits that follow."""

@@ -1,0 +1,1 @@
+"""Nights, trends and goldens: a launch set beside earlier ones."""

@@ -1,1 +1,0 @@
-"""One launch from end to end: plan, run what is missing, judge, report."""

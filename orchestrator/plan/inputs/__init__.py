@@ -1,0 +1,1 @@
+"""What a side's config names: its interpreter, model, data and accelerate config."""

@@ -1,0 +1,1 @@
+"""How each framework holds a model's weights and gradients."""

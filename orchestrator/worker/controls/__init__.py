@@ -1,0 +1,1 @@
+"""What twinrun imposes on a run from outside."""
