@@ -7,8 +7,8 @@ from orchestrator.commands.run import launch
 from orchestrator.config.catalog import Catalog
 from orchestrator.config.overrides import parse_overrides
 from orchestrator.config.request import build_request
+from orchestrator.engine.result import Result
 from orchestrator.report.console import make_console
-from orchestrator.report.result import Result
 
 
 def launch_pairs(name: str, pairs: Mapping[str, Sequence[str]], shared: Sequence[str] = ()) -> Result:

@@ -17,7 +17,7 @@ from orchestrator.errors import Stopped, UsageError, suggest
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from orchestrator.report.result import Result
+    from orchestrator.engine.result import Result
 
 USAGE, NO_VERDICT, INTERRUPTED = 2, 3, 130
 _GO_ON = "The same command will run only what is missing."
@@ -83,7 +83,7 @@ def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _show(result: "Result", console: "Console") -> int:
-    from orchestrator.report.result import EXIT_CODES
+    from orchestrator.report.document import EXIT_CODES
     from orchestrator.report.terminal import show_result
 
     show_result(console, result)
@@ -93,7 +93,7 @@ def _show(result: "Result", console: "Console") -> int:
 def _run_on_folder(command: str, words: list[str]) -> int:
     from orchestrator.commands import collect
     from orchestrator.report.console import make_console
-    from orchestrator.report.result import EXIT_CODES
+    from orchestrator.report.document import EXIT_CODES
 
     if len(words) != 1:
         raise UsageError(f"`{command}` takes one folder: a launch's output_dir.")

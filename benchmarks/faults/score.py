@@ -9,9 +9,9 @@ from orchestrator.checks.numeric.distance import compare
 from orchestrator.checks.numeric.limits import zero_gradient
 from orchestrator.checks.series import USUAL_TOLERANCE, check_series
 from orchestrator.checks.verdict import Judgement
+from orchestrator.engine.result import Result
 from orchestrator.plan.spec import Pair
 from orchestrator.record.run import Run
-from orchestrator.report.result import Result
 
 Alarm = tuple[int, str] | None  # step and quantity
 FIXED_LIMIT = 0.083

@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 from orchestrator.commands.conclusion import conclude
+from orchestrator.engine.result import Result
 from orchestrator.engine.runner import Runner
 from orchestrator.errors import UsageError
 from orchestrator.launchers.slurm import cluster, job_files
@@ -17,11 +18,11 @@ from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.plan.stored import load_plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, open_run
-from orchestrator.report.console import badge, plural, print_rows
+from orchestrator.report.console import badge, print_rows
 from orchestrator.report.progress import RunProgress
-from orchestrator.report.result import Result
 from orchestrator.report.words import state
 from orchestrator.store import output
+from orchestrator.wording import plural
 
 
 def _job_states(folder: Path) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Request, Tolerance
+from orchestrator.engine.result import Given, PairResult, Result
 from orchestrator.errors import UsageError
 from orchestrator.logs.detect import read_log
 from orchestrator.logs.loss_log import Log
@@ -15,7 +16,6 @@ from orchestrator.plan.spec import Plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
 from orchestrator.report.publish import publish
-from orchestrator.report.result import Given, PairResult, Result
 from orchestrator.store import output
 from orchestrator.store.folder import choose_folder
 

@@ -6,17 +6,18 @@ from pathlib import Path
 
 from rich.console import Console
 
+from orchestrator.engine.result import Outcome, Result
 from orchestrator.history import nights
+from orchestrator.history.goldens import Goldens
 from orchestrator.launchers.slurm import job_files
 from orchestrator.plan.spec import Plan
 from orchestrator.report.publish import publish
-from orchestrator.report.result import Outcome, Result
 
 
 def conclude(plan: Plan, folder: Path, outcomes: dict[str, Outcome], began: float, console: Console) -> Result:
     from orchestrator.engine.judging import judge_plan  # imports torch
 
-    pairs = judge_plan(plan, outcomes, folder)
+    pairs = judge_plan(plan, outcomes, Goldens(plan, folder).judge if plan.metadata.golden.dir else None)
     result = Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=time.monotonic() - began)
     news = False
     try:

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from orchestrator.commands.conclusion import conclude
 from orchestrator.config.schema import Config, Request
+from orchestrator.engine.result import Result
 from orchestrator.engine.runner import Runner
 from orchestrator.errors import UsageError
 from orchestrator.history import nights
@@ -21,7 +22,6 @@ from orchestrator.plan.stored import save_plan
 from orchestrator.record import files
 from orchestrator.report.plan_view import show_plan
 from orchestrator.report.progress import RunProgress
-from orchestrator.report.result import Result
 from orchestrator.store import output
 from orchestrator.store.cache import Cache, default_cache_dir
 from orchestrator.store.folder import choose_folder, write_plan

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -11,11 +10,13 @@ from orchestrator.checks.numeric.noise import Sample, measure_noise
 from orchestrator.checks.scripts import resumed_unasked
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Level
-from orchestrator.history.goldens import Goldens
+from orchestrator.engine.result import Outcome, PairResult
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
-from orchestrator.report.result import Outcome, PairResult
+
+# A second look at a judged pair, given its baseline and that baseline's noise. Goldens use it.
+Review = Callable[[Pair, Judgement, Run, Callable[[], list[Sample]]], Judgement]
 
 _FAULTS = {
     "python_error": "crashed",
@@ -73,8 +74,7 @@ def judge_folders(baseline: Run, candidate: Run, level: Level, checks: Checks) -
     return _judge_runs(_roles(baseline, candidate, noise), level, checks, lambda: measure_noise(baseline, noise))
 
 
-def judge_plan(plan: Plan, outcomes: dict[str, Outcome], folder: Path) -> list[PairResult]:
-    goldens = Goldens(plan, folder) if plan.metadata.golden.dir else None
+def judge_plan(plan: Plan, outcomes: dict[str, Outcome], review: Review | None = None) -> list[PairResult]:
 
     @functools.lru_cache(maxsize=4)
     def measured(baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:
@@ -84,7 +84,7 @@ def judge_plan(plan: Plan, outcomes: dict[str, Outcome], folder: Path) -> list[P
         baseline, candidate, *noise = (outcomes[run.folder].run for run in (pair.baseline, pair.candidate, *pair.noise))
         samples = functools.partial(measured, pair.baseline, pair.noise)
         judgement = _judge_runs(_roles(baseline, candidate, noise), pair.level, pair.checks, samples)
-        return goldens.judge(pair, judgement, baseline, samples) if goldens else judgement
+        return review(pair, judgement, baseline, samples) if review else judgement
 
     return [
         PairResult(point, judge_pair(point) if isinstance(point, Pair) else Judgement(point.verdict, point.reason))

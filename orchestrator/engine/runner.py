@@ -5,12 +5,12 @@ import importlib
 import shutil
 from pathlib import Path
 
+from orchestrator.engine.result import Outcome
 from orchestrator.launchers import Job
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Fault, Run, open_run, seal
 from orchestrator.report.progress import RunProgress
-from orchestrator.report.result import Outcome
 from orchestrator.store.cache import Cache, finished_run
 from orchestrator.store.keys import Keys
 

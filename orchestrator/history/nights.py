@@ -13,6 +13,7 @@ from typing import Any
 
 from orchestrator.checks.verdict import Check, with_checks
 from orchestrator.config.schema import SIDES, History, Request
+from orchestrator.engine.result import PairResult, Past, Result
 from orchestrator.errors import UsageError
 from orchestrator.history.commits import code_versions
 from orchestrator.history.night_store import Series
@@ -23,7 +24,6 @@ from orchestrator.plan.differences import described
 from orchestrator.plan.spec import LaunchMetadata, Pair, Plan
 from orchestrator.record import files
 from orchestrator.record.night import Night, PairNight
-from orchestrator.report.result import PairResult, Past, Result
 from orchestrator.store import output
 from orchestrator.store.folder import choose_folder
 

@@ -1,25 +1,15 @@
 """Sets one night beside those before it."""
 
 import statistics
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from orchestrator.checks.verdict import Check
 from orchestrator.config.schema import History
-from orchestrator.record.night import Night, PairNight
+from orchestrator.record.night import Night, PairNight, Trend
 
 _USUAL_OF = 5  # nights
 _RED = {"fail": ("new failure", "still failing"), "error": ("new error", "still in error")}
-
-
-@dataclass(frozen=True)
-class Trend:
-    change: str | None  # `new failure`, `still failing`, `mended`, and so on
-    before: str | None  # its state the last time that it ran
-    since: str  # the first of the nights in a row with this state
-    last_good: str | None
-    changed: list[str]  # for a red pair since its last good night; for another since the last night
 
 
 def what_changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -3,19 +3,19 @@
 import dataclasses
 import fnmatch
 from collections.abc import Iterator
-from typing import Literal
 
 from orchestrator.config.schema import Checks, Level, Point, Request
 from orchestrator.errors import UsageError
 from orchestrator.paths import file_name
 from orchestrator.plan import differences
 from orchestrator.plan.accounting import check_estimate_keys
-from orchestrator.plan.cluster import asks_for_gpus, check_launcher, count_nodes
+from orchestrator.plan.cluster import check_launcher
 from orchestrator.plan.fit import misfit
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.names import Names, candidate_label, label
+from orchestrator.plan.placement import Refusal, choose_device, nodes_for
 from orchestrator.plan.rules import impossibilities, needs_cuda
 from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec, matters_to_script
 from orchestrator.record import files
@@ -24,11 +24,6 @@ _SAME_SIDES = (
     "The two sides are the same. Choose an experiment (+experiment=cp_equivalence; `list` shows them), "
     "or set a key for one side (candidate.parallelism.cp=2)."
 )
-
-
-class _Refusal(Exception):
-    def __init__(self, verdict: Literal["skipped", "error"], reason: str) -> None:
-        self.verdict, self.reason = verdict, reason
 
 
 def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
@@ -56,42 +51,11 @@ def _script_notes(*specs: RunSpec) -> Iterator[str]:
         yield "recipe.args has no {output_dir}, so whatever the script saves, all its runs save in one place"
 
 
-def _on_cluster(point: Point) -> bool:
-    return point.config.launcher.name == "slurm"
-
-
-def _cluster_device(point: Point, sides: list[Inputs]) -> tuple[Device, str]:
-    asked, gpus = point.config.device, asks_for_gpus(point.config.launcher)
-    device: Device = ("cuda" if gpus else "cpu") if asked == "auto" else asked
-    if device == "cuda" and not all(inputs.interpreter.has_cuda for inputs in sides):
-        raise _Refusal("error", "The jobs ask for GPUs, but torch was built without CUDA. Set device=cpu, or python.")
-    why = f"the jobs ask for {'' if gpus else 'no '}GPUs (launcher.gpus_per_node)"
-    return device, f"device: {device}, " + (f"since {why}" if asked == "auto" else "as asked")
-
-
 class _Planner:
     def __init__(self, machine: Machine, reader: InputReader) -> None:
         self._machine, self._reader = machine, reader
         self.runs: dict[str, PlannedRun] = {}
         self._folders, self._pair_names = Names(), Names()
-
-    def _device(self, point: Point, sides: list[Inputs]) -> tuple[Device, str]:
-        if _on_cluster(point):
-            return _cluster_device(point, sides)
-        needed = max(side.parallelism.world_size for inputs in sides for side, _ in segments(inputs.side))
-        gpus = len(self._machine.gpus)
-        usable = gpus if gpus and all(inputs.interpreter.has_cuda for inputs in sides) else 0
-        found = f"this machine has {gpus}" + (", and torch was built without CUDA" if usable < gpus else "")
-        if point.config.device == "cuda" and usable < needed:
-            raise _Refusal(
-                "error", f"device=cuda needs {needed} GPUs and {found}. Use device=cpu, or a smaller layout."
-            )
-        if point.config.device != "auto":
-            return point.config.device, f"device: {point.config.device}, as asked"
-        device: Device = "cuda" if usable >= needed else "cpu"
-        if not gpus:
-            return device, "device: cpu, since this machine has no GPU"
-        return device, f"device: {device} for both sides (GPUs: the larger side needs {needed}, {found})"
 
     def _spec(self, point: Point, inputs: Inputs, device: Device, *, dropout: bool) -> RunSpec:
         model = inputs.model
@@ -109,16 +73,16 @@ class _Planner:
                 cpu_bridge=point.config.cpu_bridge and device == "cpu",
                 probe=point.config.checks.probe,
                 threads=point.config.launcher.threads,
-                nodes=count_nodes(side.parallelism.world_size, point.config.launcher) if _on_cluster(point) else 1,
+                nodes=nodes_for(point, side.parallelism.world_size),
                 script=inputs.script,
                 may_cache=not inputs.script if point.config.cache is None else point.config.cache,
                 previous=spec,
                 stop_after=stop_after,
             )
             for reason in impossibilities(spec):
-                raise _Refusal("skipped", reason)
+                raise Refusal("skipped", reason)
             for reason in needs_cuda(spec):
-                raise _Refusal("error" if point.config.device == "auto" else "skipped", reason)
+                raise Refusal("error" if point.config.device == "auto" else "skipped", reason)
         assert spec
         return spec
 
@@ -156,26 +120,26 @@ class _Planner:
 
     def _pair(self, point: Point) -> Pair:
         sides = list(map(self._reader.read, (point.baseline, point.candidate), point.stated))
-        device, device_note = self._device(point, sides)
+        device, device_note = choose_device(point, sides, self._machine)
         notes = [device_note]
         dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
         if not dropout and (fields := sides[0].model.dropout | sides[1].model.dropout):
             if sides[0].model.dropout != sides[1].model.dropout:
-                raise _Refusal(
+                raise Refusal(
                     "skipped", "The sides differ in dropout, and cannot draw the same masks. Give both one layout."
                 )
             notes.append(f"dropout is off ({', '.join(fields)}): these two sides cannot draw the same masks")
         ours, theirs = (self._spec(point, inputs, device, dropout=dropout) for inputs in sides)
         if not (differing := differences.differences(ours, theirs)):
-            raise _Refusal("skipped", _SAME_SIDES)
+            raise Refusal("skipped", _SAME_SIDES)
         ours, theirs = (_in_pair(spec, differing) for spec in (ours, theirs))
         if point.config.copy_weights:
             if ours.previous or theirs.previous:
-                raise _Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
+                raise Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
             ours = dataclasses.replace(ours, saves_weights=True)
         notes += _script_notes(ours, theirs)
         if reason := misfit(ours, theirs, point.config, self._machine):
-            raise _Refusal("error", reason)
+            raise Refusal("error", reason)
         if unseen := differences.unproven(differing):
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
@@ -207,7 +171,7 @@ class _Planner:
             )
         try:
             return self._pair(point)
-        except _Refusal as refusal:
+        except Refusal as refusal:
             return Refused(
                 name=self._name(point, "pair"),
                 axes=point.axes,

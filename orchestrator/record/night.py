@@ -24,3 +24,12 @@ class Night:
     code: dict[str, str]
     pairs: dict[str, PairNight]
     format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Trend:
+    change: str | None  # `new failure`, `still failing`, `mended`, and so on
+    before: str | None  # its state the last time that it ran
+    since: str  # the first of the nights in a row with this state
+    last_good: str | None
+    changed: list[str]  # for a red pair since its last good night; for another since the last night

@@ -48,10 +48,6 @@ def print_rows(console: Console, rows: list[tuple[Text | str, ...]], *, indent: 
         console.print(Text.from_ansi(line.rstrip()), soft_wrap=True)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def size(count: float) -> str:
     unit, scale = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
     return f"{count / scale:,.{2 if count < 100 * scale else 0}f} {unit}" if count else "0"

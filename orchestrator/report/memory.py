@@ -11,7 +11,8 @@ from orchestrator.memory.estimate import KINDS, Stage
 from orchestrator.memory.shape import Shape
 from orchestrator.plan.accounting import Answer, Question
 from orchestrator.plan.search import Found
-from orchestrator.report.console import plural, print_rows, size
+from orchestrator.report.console import print_rows, size
+from orchestrator.wording import plural
 
 FORMAT_VERSION = 1
 _MOST_LAYOUTS = 15

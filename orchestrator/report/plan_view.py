@@ -7,7 +7,8 @@ from rich.console import Console
 
 from orchestrator.plan.footprint import rank_memory
 from orchestrator.plan.spec import Pair, Plan
-from orchestrator.report.console import badge, plural, print_rows, size
+from orchestrator.report.console import badge, print_rows, size
+from orchestrator.wording import plural
 
 _MOST_ROWS = 40
 

@@ -1,7 +1,8 @@
 """Writes a result's four files."""
 
+from orchestrator.engine.result import Result
 from orchestrator.record import files
-from orchestrator.report.result import Result, to_document
+from orchestrator.report.document import to_document
 from orchestrator.store import output
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from orchestrator.engine.result import Result
 from orchestrator.report import words
 from orchestrator.report.console import badge, print_rows
-from orchestrator.report.result import Result, to_document
+from orchestrator.report.document import to_document
 from orchestrator.report.words import Document
 from orchestrator.store import output
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.checks.verdict import percent
-from orchestrator.report.console import plural, size
+from orchestrator.engine.result import KNOWN_FAILURE
+from orchestrator.report.console import size
+from orchestrator.wording import plural
 
 Document = dict[str, Any]
 
-KNOWN = "known failure"
+KNOWN = KNOWN_FAILURE
 SIGNS = {
     "fail": "\u2717",
     "error": "!",

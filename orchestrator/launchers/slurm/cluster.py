@@ -15,7 +15,7 @@ from orchestrator.launchers.slurm.ledger import Entry, Ledger, cancel_launch, li
 from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError, require_slurm
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record.run import Fault
-from orchestrator.report.console import plural
+from orchestrator.wording import plural
 
 
 def check_cluster(plan: Plan) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from orchestrator.engine.result import Result
 from orchestrator.record import files
 from orchestrator.report import words
 from orchestrator.report.console import size
 from orchestrator.report.page import matrix, plots
-from orchestrator.report.result import Result
 from orchestrator.report.words import Document
 
 _HERE = Path(__file__).parent

@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.engine.result import Past
 from orchestrator.history.trend import past_of
 from orchestrator.plan.names import axis_name, axis_value
-from orchestrator.report.result import Past
 from orchestrator.report.words import Document
 
 _WIDEST = 12

@@ -4,9 +4,9 @@ import base64
 from typing import Any
 
 from orchestrator.checks.verdict import Curve
+from orchestrator.engine.result import PairResult, Result
 from orchestrator.history.trend import past_of
 from orchestrator.record import files
-from orchestrator.report.result import PairResult, Result
 
 
 def _digits(values: list[float], digits: int) -> list[float]:

@@ -1,0 +1,120 @@
+"""The outcome of a launch: each pair's judgement, and the verdict over all of them."""
+
+import dataclasses
+import fnmatch
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checks.verdict import Judgement, Verdict
+from orchestrator.config import trees
+from orchestrator.config.schema import SIDES
+from orchestrator.plan.spec import Pair, Plan, Refused
+from orchestrator.record.night import Night, Trend
+from orchestrator.record.run import Run
+
+KNOWN_FAILURE = "known failure"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: Run
+    cached: bool
+
+
+@dataclass(frozen=True)
+class Given:
+    """Two runs or logs that existed already."""
+
+    name: str
+    baseline: dict[str, Any]
+    candidate: dict[str, Any]
+    command: str
+    axes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class PairResult:
+    point: Pair | Refused | Given
+    judgement: Judgement
+    trend: Trend | None = None
+
+    @property
+    def known_failure(self) -> dict[str, Any] | None:
+        known = self.point.known_failure if isinstance(self.point, Pair) else None
+        verdict, first = self.judgement.verdict, self.judgement.first_divergence
+        if known is None:
+            return None
+        same = (
+            first is not None
+            and (first.step, first.quantity) == (known.step, known.quantity)
+            and fnmatch.fnmatchcase(first.tensor or "", known.tensor)
+            and not any(
+                check.name == "golden" and check.verdict in ("fail", "error") for check in self.judgement.checks
+            )
+        )
+        status = {"fail": "as_known" if same else "fails_otherwise", "pass": "passes"}.get(verdict, "no_verdict")
+        return {"reason": known.reason, "step": known.step, "quantity": known.quantity, "status": status}
+
+    @property
+    def state(self) -> str:
+        known = self.known_failure
+        return KNOWN_FAILURE if known and known["status"] == "as_known" else self.judgement.verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Past:
+    name: str
+    nights: list[Night]  # the latest, with this one last
+    missed: list[int]  # before each of them
+    last_good: str | None
+    dropped: list[str]  # pairs that the night before had
+    unreadable: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    plan: Plan
+    folder: Path
+    pairs: list[PairResult]
+    outcomes: dict[str, Outcome]  # by folder
+    seconds: float
+    past: Past | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {"pass" if pair.state == KNOWN_FAILURE else pair.state for pair in self.pairs}
+        return "fail" if "fail" in verdicts else "error" if "error" in verdicts or "pass" not in verdicts else "pass"
+
+    def command(self, pair: Pair, *extra: str) -> str:
+        """The command line that runs this pair alone."""
+        replaced = {line.partition("=")[0] for line in extra}
+        if extra:
+            replaced.add("golden.dir")  # whose goldens are of another config
+        kept = (line for line in pair.overrides if line.partition("=")[0] not in replaced)
+        return shlex.join([*self.plan.program, *kept, *extra])
+
+    def fp32_command(self, pair: PairResult) -> str | None:
+        """For a pair whose low precision made the check weak."""
+        point, sensitivity = pair.point, pair.judgement.sensitivity
+        if not (isinstance(point, Pair) and sensitivity and sensitivity.weak and point.level == "rounding"):
+            return None
+        side = point.baseline.spec.side
+        if side.train.precision == "fp32":
+            return None
+        keys = ["train.precision", *(["model.dtype"] if side.model.dtype != "fp32" else [])]
+        return self.command(point, *(f"{name}.{key}=fp32" for key in keys for name in SIDES))
+
+    def common_to_failures(self) -> dict[str, list[Any]]:
+        """For each swept key, the values that the failures have, where pairs with other values passed."""
+        groups = {pair.point.group for pair in self.pairs if pair.state == "fail"}
+        judged = [pair for pair in self.pairs if pair.state in ("pass", "fail") and {pair.point.group} == groups]
+        failed = [pair.point.axes for pair in judged if pair.state == "fail"]
+        common = {}
+        for key in failed[0] if failed else ():
+            values = list({repr(axes.get(key)): axes.get(key) for axes in failed}.values())
+            if not trees.is_secret(key) and any(pair.point.axes.get(key) not in values for pair in judged):
+                common[key] = values
+        return common

@@ -1,0 +1,107 @@
+"""`result.json`, from which every other report is made."""
+
+import dataclasses
+from importlib import metadata
+from typing import Any
+
+from orchestrator.config import trees
+from orchestrator.config.schema import SIDES
+from orchestrator.engine.result import Given, PairResult, Past, Result
+from orchestrator.plan.footprint import rank_memory
+from orchestrator.plan.spec import Pair, PlannedRun
+from orchestrator.record import files
+
+FORMAT_VERSION = 1
+EXIT_CODES = {"pass": 0, "fail": 1, "error": 3, "pending": 4}
+
+
+def _side(result: Result, planned: PlannedRun) -> dict[str, Any]:
+    outcome = result.outcomes[planned.folder]
+    return {
+        "dir": planned.folder,
+        "cached": outcome.cached,
+        "world_size": planned.spec.world_size,
+        "device": planned.spec.device,
+        "seconds": outcome.run.seconds,
+        "estimated_memory_bytes": rank_memory(planned.spec),
+        "peak_memory_bytes": outcome.run.most("peak_memory_bytes"),
+        "step_seconds": outcome.run.most("step_seconds"),
+        "fault": dataclasses.asdict(outcome.run.fault) if outcome.run.fault else None,
+        "observed": next(iter(outcome.run.observed), None),
+    }
+
+
+def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
+    point, judgement = pair.point, pair.judgement
+    document: dict[str, Any] = {
+        "name": point.name,
+        "verdict": judgement.verdict,
+        "reason": judgement.reason,
+        "group": point.group,
+        "known_failure": pair.known_failure,
+        "history": dataclasses.asdict(pair.trend) if pair.trend else None,
+        "axes": trees.hide_secrets(point.axes),
+        "baseline": None,
+        "candidate": None,
+        "checks": [
+            {"name": check.name, "verdict": check.verdict, "summary": check.summary, **check.details}
+            for check in judgement.checks
+        ],
+        "first_divergence": dataclasses.asdict(judgement.first_divergence) if judgement.first_divergence else None,
+        "diagnosis": judgement.diagnosis,
+        "sensitivity": dataclasses.asdict(judgement.sensitivity) if judgement.sensitivity else None,
+    }
+    if isinstance(point, Given):
+        document |= {
+            "baseline": point.baseline,
+            "candidate": point.candidate,
+            "notes": judgement.notes,
+            "command": point.command,
+        }
+    if isinstance(point, Pair):
+        document |= {
+            "baseline": _side(result, point.baseline),
+            "candidate": _side(result, point.candidate),
+            "noise": [_side(result, run) | {"observed": None} for run in point.noise],
+            "level": point.level,
+            "differences": {key: dict(zip(SIDES, values, strict=True)) for key, values in point.differences.items()},
+            "notes": [*point.notes, *judgement.notes],
+            "command": result.command(point),
+            "fp32_command": result.fp32_command(pair),
+        }
+    return document
+
+
+def _version() -> str:
+    try:
+        return metadata.version("twinrun")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _history(past: Past) -> dict[str, Any]:
+    return {
+        "name": past.name,
+        "previous_night": past.nights[-2].started if past.nights[1:] else None,
+        "last_good_night": past.last_good,
+        "missed_nights": past.missed[-1],
+        "dropped_pairs": past.dropped,
+        "unreadable": past.unreadable,
+    }
+
+
+def to_document(result: Result) -> dict[str, Any]:
+    """Every report is made from this, so that none can say what it does not, or hold a secret."""
+    document = {
+        "format_version": FORMAT_VERSION,
+        "twinrun": _version(),
+        "name": result.plan.name,
+        "verdict": result.verdict,
+        "started": result.plan.metadata.started or None,
+        "seconds": result.seconds,
+        "code": result.plan.metadata.code,
+        "history": _history(result.past) if result.past else None,
+        "common_to_failures": result.common_to_failures(),
+        "pairs": [_pair(result, pair) for pair in result.pairs],
+    }
+    return result.plan.secrets().hide(files.strict(document))
