@@ -1,6 +1,6 @@
 """Reading users' text files as they are really saved: byte-order marks, UTF-16, any line ending."""
 
-import codecs
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
@@ -9,23 +9,17 @@ from orchestrator.errors import UsageError
 
 MAX_LINE = 64 * 2**20
 MAX_BYTES = 512 * 2**20
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig"
+# Any other is a guess from NUL bytes, which would let a binary file pass for text.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 
 
 def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Iterator[str]:
     try:
         with path.open("rb") as raw:
-            encoding = _encoding(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))
         with path.open(encoding=encoding) as file:
             while piece := read(file):
-                if "\0" in piece:
+                if "\0" in piece or encoding not in _ENCODINGS:
                     raise UsageError(f"{path} is not a text file. Save it as UTF-8 text.")
                 yield piece
     except UnicodeError:

@@ -159,3 +159,43 @@ def test_an_experiment_with_a_built_in_name_does_not_lose_in_silence(experiment)
 )
 def test_a_formatted_value_reads_back(value):
     assert parse_overrides([f"key={format_value(value)}"], multirun=False)[0].values == (value,)
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "values"),
+    [
+        ("output_dir=out/Zoë", "output_dir", ("out/Zoë",)),
+        ("data.path=/数据/Zoe\u0308\u2019s 1.txt", "data.path", ("/数据/Zoe\u0308\u2019s 1.txt",)),
+        ("recipe.args=[--name,é1,1é,'ß, ø']", "recipe.args", (["--name", "é1", "1é", "ß, ø"],)),
+        ("description=été,hiver,Ωmega", "description", ("été", "hiver", "Ωmega")),
+        ("recipe.rename={tête:kopf,fuß:pied}", "recipe.rename", ({"tête": "kopf", "fuß": "pied"},)),
+        ("+env.ÉTÉ=oui", "env.ÉTÉ", ("oui",)),
+    ],
+)
+def test_letters_beyond_ascii_need_no_quotes(line, key, values):
+    (override,) = parse_overrides([line], multirun=True)
+    assert (override.key, override.values) == (key, values)
+
+
+def test_an_accented_experiment_runs_and_its_command_reads_back(experiment):
+    folder = experiment(MINE, "größe.yaml")
+    found = point("+experiment=größe", "env.LIEU=Besançon", "recipe.rename={tête:kopf}", config_dir=folder)
+    assert (found.candidate.parallelism.tp, found.candidate.env) == (2, {"LIEU": "Besançon"})
+    assert point(*found.overrides, config_dir=folder).candidate == found.candidate
+
+
+def test_pasted_curly_quotes_are_not_taken_for_a_value():
+    with pytest.raises(UsageError, match="Cannot read the override"):
+        request_for("output_dir=\u201cout\u201d")
+
+
+def test_a_time_limit_stays_a_clock_time_and_other_text_is_left_alone(experiment):
+    text = 'description: "start time: 2:00"\nlauncher:\n  "time":   2:00:00\n  timeout: 1:00:00\n'
+    config = point("+experiment=mine", config_dir=experiment(text)).config
+    assert (config.description, config.launcher.time, config.launcher.timeout) == ("start time: 2:00", "2:00:00", 3600)
+
+
+@pytest.mark.parametrize("content", [b"a\0b\0", b"\0a\0b", b"a\0\0\0", b"train:\0"])
+def test_a_file_with_nul_bytes_is_not_text(experiment, content):
+    with pytest.raises(UsageError, match="not a text file"):
+        request_for("+experiment=mine", config_dir=experiment(content))

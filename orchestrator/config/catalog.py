@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import tempfile
 import warnings
@@ -12,20 +13,31 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator import paths
-from orchestrator.config.overrides import format_value
+from orchestrator.config.overrides import format_override, format_value
 from orchestrator.config.trees import Tree
 from orchestrator.errors import UsageError, suggest
-from orchestrator.textfile import read_text
+from orchestrator.textfile import read_lines, read_text
 
 PRESET_GROUPS = ("model", "data", "recipe", "launcher")
 GROUPS = ("experiment", *PRESET_GROUPS)
 _FOLDERS = (*GROUPS, "suite")
-# YAML would read `time: 2:00:00` as the number 7200, which SLURM takes for minutes.
-_CLOCK_TIME = re.compile(r"(\btime: +)(\d+(?::\d\d){1,2})\b")
+
+
+class _Loader(get_yaml_loader()):  # type: ignore[misc]
+    """OmegaConf's loader, but `time: 2:00:00` stays text. As the number 7200, SLURM would take it for minutes."""
+
+    def compose_mapping_node(self, anchor: str | None) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        for key, value in mapping.value:
+            is_time = str(key.value).rpartition(".")[2] == "time"
+            if is_time and isinstance(value, yaml.ScalarNode) and ":" in value.value:
+                value.tag = self.DEFAULT_SCALAR_TAG
+        return mapping
 
 
 def _files(root: Path, group: str) -> dict[str, Path]:
@@ -33,16 +45,23 @@ def _files(root: Path, group: str) -> dict[str, Path]:
     return {path.relative_to(root / group).with_suffix("").as_posix(): path for path in sorted(found)}
 
 
-def _text(path: Path) -> str:
-    return _CLOCK_TIME.sub(r'\1"\2"', read_text(path))
-
-
-def _load(path: Path, *, list_is: str | None = None) -> Tree:
+def _parse(path: Path) -> DictConfig | ListConfig:
     try:
-        tree = OmegaConf.to_container(OmegaConf.create(_text(path)))
+        document = yaml.load(read_text(path), _Loader)
+        return OmegaConf.create({} if document is None else document)
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         reason = re.sub(r'\s+in "<[^"]*>",', " at", " ".join(str(error).split()))
         raise UsageError(f"{path} is not a valid YAML config: {reason}") from None
+
+
+def _clean_text(path: Path) -> str:
+    """The file as Hydra should see it: its values as they were parsed here, under its `@package` line."""
+    comments = itertools.takewhile(lambda line: line.strip()[:1] in ("", "#"), read_lines(path))
+    return "\n".join([*comments, OmegaConf.to_yaml(_parse(path))])
+
+
+def _load(path: Path, *, list_is: str | None = None) -> Tree:
+    tree = OmegaConf.to_container(_parse(path))
     if not isinstance(tree, dict) and list_is:
         return {list_is: tree}
     if not isinstance(tree, dict):
@@ -62,6 +81,7 @@ class Catalog:
         self._users = {group: _files(config_dir, group) if config_dir else {} for group in _FOLDERS}
         self.compose = functools.cache(self._compose)
         self.preset = functools.cache(self._preset)
+        self._clean_text = functools.cache(_clean_text)
 
     def _find(self, group: str, name: str) -> Path:
         own, users = self._own[group].get(name), self._users[group].get(name)
@@ -89,7 +109,7 @@ class Catalog:
         """The YAML for one choice of groups, with interpolations left as they are."""
         for group, name in choices:
             _load(self._find(group, name))  # so that a syntax error names the user's file
-        lines = [f"{'+' * (group == 'experiment')}{group}={format_value(name)}" for group, name in choices]
+        lines = [format_override(group, name) for group, name in choices]
         with self._clean_copies() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Hydra's advice on `_self_`
             try:
@@ -111,5 +131,5 @@ class Catalog:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     header = "# @package _global_\n" if group == "experiment" else ""
                     with contextlib.suppress(UsageError):  # an unreadable file matters only when it is chosen
-                        copy.write_text(header + _text(path), encoding="utf-8")
+                        copy.write_text(header + self._clean_text(path), encoding="utf-8")
             yield folder

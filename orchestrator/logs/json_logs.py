@@ -55,7 +55,7 @@ def _lines(path: Path, text: str) -> list[Any]:
     records = []
     for number, line in enumerate(text.split("\n"), start=1):
         try:
-            if line := line.strip().lstrip("\ufeff"):
+            if line := line.strip():
                 records.append(_DECODER.decode(line))
         except json.JSONDecodeError as error:
             raise UsageError(f"{path}, line {number}: not JSON ({error.msg}).") from None
