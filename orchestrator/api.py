@@ -1,20 +1,25 @@
 """twinrun from Python. docs/scripts.md has an example."""
 
+import contextlib
+import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from orchestrator import paths
-from orchestrator.config.overrides import format_value
+from orchestrator.config.overrides import format_override
 from orchestrator.errors import UsageError
-from orchestrator.record import files
+from orchestrator.report.document import EXIT_CODES
 from orchestrator.report.words import state
 from orchestrator.store import output
 
-_PROGRAM = "import sys; sys.path.append(sys.argv.pop(1)); from orchestrator.cli import program; program()"
+_PROGRAM = (
+    "import sys; sys.path.append(sys.argv.pop(1)); from orchestrator.cli import program; program(int(sys.argv.pop(1)))"
+)
 
 
 @dataclass(frozen=True)
@@ -48,25 +53,33 @@ class Report:
 
 
 def _launch(arguments: list[str], output_dir: str | os.PathLike[str] | None) -> Report:
-    """In a process of its own, which leaves the caller's torch, Hydra and signals alone."""
+    """Returns the report of a launch in a process of its own, which leaves the caller's torch and signals alone.
+
+    That process hands its result over itself, because a `result.json` in the folder may be another launch's.
+    """
     if any(argument.lstrip("+").startswith("output_dir=") for argument in arguments):
         raise UsageError("Give output_dir as a keyword argument.")
-    folder = (
-        Path(output_dir).expanduser().absolute() if output_dir else output.new_folder(output.OUTPUTS / "api").absolute()
-    )
-    command = [sys.executable, "-P", "-c", _PROGRAM, str(paths.PACKAGE.parent)]
-    done = subprocess.run(
-        [*command, *arguments, f"output_dir={format_value(str(folder))}"],
-        stderr=subprocess.PIPE,
-        text=True,
-        check=False,
-    )
+    folder = Path(output_dir or output.new_folder(output.OUTPUTS / "api")).expanduser().absolute()
+    with tempfile.TemporaryFile() as handed_over:
+        command = [sys.executable, "-P", "-c", _PROGRAM, str(paths.PACKAGE.parent), str(handed_over.fileno())]
+        done = subprocess.run(
+            [*command, *arguments, format_override("output_dir", str(folder))],
+            stderr=subprocess.PIPE,
+            pass_fds=[handed_over.fileno()],
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        handed_over.seek(0)
+        content = handed_over.read()
     message = done.stderr.strip().removeprefix("twinrun: ")
     if done.returncode == 2:
         raise UsageError(message)
-    if done.returncode not in (0, 1, 3) or not (folder / output.RESULT).exists():
-        raise RuntimeError(f"twinrun left no result in {folder}. {message}")
-    return Report(folder, files.read_json(folder / output.RESULT))
+    with contextlib.suppress(json.JSONDecodeError):
+        result = json.loads(content)
+        if EXIT_CODES[result["verdict"]] == done.returncode:
+            return Report(folder, result)
+    raise RuntimeError(f"twinrun left no result in {folder}, and ended with code {done.returncode}. {message}")
 
 
 def run(

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import json
 import os
 import signal
 import sys
@@ -82,11 +83,15 @@ def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
     return words[0], words[1:]
 
 
-def _show(result: "Result", console: "Console") -> int:
-    from orchestrator.report.document import EXIT_CODES
+def _show(result: "Result", console: "Console", result_descriptor: int | None = None) -> int:
+    """Returns the verdict's exit code."""
+    from orchestrator.report.document import EXIT_CODES, to_document
     from orchestrator.report.terminal import show_result
 
     show_result(console, result)
+    if result_descriptor is not None:
+        with os.fdopen(result_descriptor, "w", encoding="ascii") as caller:
+            json.dump(to_document(result), caller)
     return EXIT_CODES[result.verdict]
 
 
@@ -111,7 +116,7 @@ def _program(config_dir: Path | None) -> tuple[str, ...]:
     return (*program, "--config-dir", str(config_dir)) if config_dir else program
 
 
-def _run(arguments: Sequence[str] | None) -> int:
+def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
     options = _parser().parse_intermixed_args(arguments)
     command, words = _split_command(options.words)
     # Imported here, so that --help answers at once.
@@ -142,7 +147,8 @@ def _run(arguments: Sequence[str] | None) -> int:
         overrides = parse_overrides(words[2:], multirun=False)
         check_keys([override.key for override in overrides])
         request = dataclasses.replace(build_request(overrides, catalog), name="compare", program=_program(None))
-        return _show(compare([Path(word).expanduser() for word in words[:2]], options.column, request), console)
+        sides = [Path(word).expanduser() for word in words[:2]]
+        return _show(compare(sides, options.column, request), console, result_descriptor)
     request = build_launch(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:
         print(to_yaml(request.document), end="")
@@ -156,31 +162,34 @@ def _run(arguments: Sequence[str] | None) -> int:
         plan_only(request, console)
         return 0
     result = launch(dataclasses.replace(request, program=_program(options.config_dir)), console)
-    return _show(result, console) if result else 0
+    return _show(result, console, result_descriptor) if result else 0
 
 
 def _stop(*_: object) -> NoReturn:
     raise Stopped
 
 
-def program() -> NoReturn:
-    """Skips the interpreter's teardown, which takes half a second once torch has been imported."""
+def program(result_descriptor: int | None = None) -> NoReturn:
+    """Exits with `main`'s code, and skips the interpreter's teardown, which takes half a second with torch."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # cron's locale may know only ASCII
-    code = main()
+    code = main(result_descriptor=result_descriptor)
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Python's own exit code for an uncaught exception is 1, which would read as `fail`."""
+def main(arguments: Sequence[str] | None = None, *, result_descriptor: int | None = None) -> int:
+    """Returns the exit code. No exception escapes, since Python's own code for one is 1, which would read as `fail`.
+
+    The API gives a file descriptor, to which the launch's result is written too.
+    """
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(stop, _stop)
     try:
-        return _run(arguments)
+        return _run(arguments, result_descriptor)
     except UsageError as error:
         print(f"twinrun: {error}", file=sys.stderr)
         return USAGE

@@ -1,19 +1,51 @@
-"""Writes a result's four files."""
+"""Writes a result's four files. One that cannot be written costs neither the others nor the verdict."""
+
+import contextlib
+import os
+from collections.abc import Iterator
 
 from orchestrator.engine.result import Result
 from orchestrator.record import files
+from orchestrator.report.console import make_console
 from orchestrator.report.document import to_document
+from orchestrator.report.words import Document
 from orchestrator.store import output
 
 
-def publish(result: Result) -> None:
-    """`result.json` comes last: it is what says that a launch has ended."""
-    from orchestrator.report.junit import to_junit
-    from orchestrator.report.markdown import to_markdown
-    from orchestrator.report.page import to_html
+@contextlib.contextmanager
+def _writing(result: Result, name: str) -> Iterator[None]:
+    """Turns any failure into a line that says which file is missing."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
+        line = f"{result.folder / name} could not be written ({cause}). The verdict stands."
+        with contextlib.suppress(OSError):  # the output may go to the same full disk
+            make_console().print(result.plan.secrets().hide(line), soft_wrap=True)
 
-    document = to_document(result)
-    files.write_bytes(result.folder / output.JUNIT, to_junit(document))
-    for name, text in ((output.SUMMARY, to_markdown(document)), (output.REPORT, to_html(result, document))):
-        files.write_bytes(result.folder / name, text.encode(errors="replace"))
-    files.write_json(result.folder / output.RESULT, document)
+
+def _write_reports(result: Result, document: Document) -> None:
+    with _writing(result, output.JUNIT):
+        from orchestrator.report.junit import to_junit
+
+        files.write_bytes(result.folder / output.JUNIT, to_junit(document))
+    with _writing(result, output.SUMMARY):
+        from orchestrator.report.markdown import to_markdown
+
+        files.write_bytes(result.folder / output.SUMMARY, to_markdown(document).encode(errors="replace"))
+    with _writing(result, output.REPORT):
+        from orchestrator.report.page import to_html
+
+        files.write_bytes(result.folder / output.REPORT, to_html(result, document).encode(errors="replace"))
+
+
+def publish(result: Result) -> None:
+    """`result.json` takes its room on the disk first, and its name last, since that says that a launch has ended."""
+    unnamed = result.folder / f".{output.RESULT}.{os.getpid()}"
+    with _writing(result, output.RESULT):
+        document = to_document(result)
+        try:
+            files.write_json(unnamed, document)
+        finally:
+            _write_reports(result, document)
+        unnamed.replace(result.folder / output.RESULT)

@@ -1,5 +1,6 @@
 """The verdict, as the terminal shows it."""
 
+import contextlib
 import textwrap
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def _advice(pair: Document, notes: tuple[str, ...], folder: Path, *, alone: bool
 
 def _show_pair(console: Console, result: Result, pair: Document, others: str | None = None) -> None:
     alone = len(result.pairs) == 1
-    notes = next((one.judgement.notes for one in result.pairs if one.point.name == pair["name"]), ())
+    # The plan has shown its own notes already.
+    judged = (one.judgement.notes for one in result.pairs if one.point.name == pair["name"])
+    notes = result.plan.secrets().hide(next(judged, ()))
     console.print()
     console.print(badge(words.state(pair)) + Text(f" {pair['name']}: {pair['reason']}", style="not bold default"))
     if advice := _advice(pair, (*notes, *filter(None, [others])), result.folder, alone=alone):
@@ -64,7 +67,13 @@ def _show_sweep(console: Console, result: Result, document: Document) -> None:
         console.print(f"\n{common}", soft_wrap=True)
 
 
-def show_result(console: Console, result: Result) -> None:
+def _where_to_look(folder: Path) -> Path:
+    """The fullest report that could be written."""
+    reports = (folder / name for name in (output.REPORT, output.SUMMARY, output.RESULT))
+    return next((path for path in reports if path.is_file()), folder)
+
+
+def _show_in_full(console: Console, result: Result) -> None:
     document = to_document(result)
     if len(result.pairs) == 1:
         _show_pair(console, result, document["pairs"][0])
@@ -75,5 +84,20 @@ def show_result(console: Console, result: Result) -> None:
         console.print(f"History: {line}", soft_wrap=True)
     reused = f", {sum(outcome.cached for outcome in result.outcomes.values())} of {len(result.outcomes)} runs reused"
     took = f"{result.seconds:.1f} s{reused if result.outcomes else ''}"
-    summary = f" ({words.tally(document)}) in {took}: {result.folder / output.REPORT}"
+    summary = f" ({words.tally(document)}) in {took}: {_where_to_look(result.folder)}"
     console.print(badge(result.verdict) + Text(summary, style="not bold default"), soft_wrap=True)
+
+
+def _show_verdicts_alone(console: Console, result: Result, error: Exception) -> None:
+    lines = [f"The verdict cannot be shown in full ({type(error).__name__}: {error})."]
+    lines += [f"{pair.state.upper()} {pair.point.name}: {pair.judgement.reason}" for pair in result.pairs]
+    lines.append(f"{result.verdict.upper()}: {_where_to_look(result.folder)}")
+    console.print(result.plan.secrets().hide("\n".join(lines)), soft_wrap=True)
+
+
+def show_result(console: Console, result: Result) -> None:
+    try:
+        _show_in_full(console, result)
+    except Exception as error:
+        with contextlib.suppress(OSError):  # the output may go to a full disk, and the exit code still tells
+            _show_verdicts_alone(console, result, error)
