@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlparse
@@ -14,7 +13,7 @@ from orchestrator.record import files
 
 _CODE = (".py", ".pyc", ".so", ".pyd", ".dylib", ".pth", ".c", ".cc", ".cpp", ".cu", ".h")
 _READ_WHOLE = 16 * 2**20
-_MAX_FILES = 200_000
+_MOST_READ = 200_000  # files of one tree
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -58,15 +57,14 @@ def _walk(root: str, installed: bool, skip: frozenset[str]) -> Iterator[os.DirEn
 
 
 def tree_identity(root: Path, *, installed: bool = False, skip: frozenset[str] = frozenset()) -> str:
-    """Source trees go by content. Installed ones are too large for that, and go by each file's stamp."""
+    """A digest of a tree: of its files' content, or of their stamps where it is installed or too large to read."""
     if root.is_file():
         return file_identity(root)
     digest = hashlib.sha256()
     for count, entry in enumerate(_walk(str(root), installed, skip)):
-        if count > _MAX_FILES:
-            return uuid.uuid4().hex  # in doubt, run again
+        by_stamp = installed or count >= _MOST_READ
         with contextlib.suppress(OSError):
-            identity = _stamp(entry.stat()) if installed else file_identity(Path(entry.path))
+            identity = _stamp(entry.stat()) if by_stamp else file_identity(Path(entry.path))
             digest.update(f"{entry.path} {identity}\n".encode(errors="surrogateescape"))
     return digest.hexdigest()
 

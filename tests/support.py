@@ -13,7 +13,9 @@ import psutil
 from orchestrator.config.catalog import Catalog
 from orchestrator.config.overrides import format_value, parse_overrides
 from orchestrator.config.request import build_request
-from orchestrator.plan.build import build_plan
+from orchestrator.launchers.local.launcher import LocalLauncher
+from orchestrator.launchers.registry import launcher_for
+from orchestrator.plan.build import plan_request
 from orchestrator.plan.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,8 +32,15 @@ def request_for(*overrides, config_dir=None):
     return build_request(parse_overrides(overrides, multirun=True), Catalog(config_dir))
 
 
+def plan_on(machine, request, fetch_weights=True):
+    launcher = launcher_for(request.config.launcher)
+    if machine and isinstance(launcher, LocalLauncher):
+        launcher.hardware = machine
+    return plan_request(request, launcher, fetch_weights=fetch_weights)
+
+
 def plan_for(*overrides, machine=LAPTOP, config_dir=None):
-    return build_plan(request_for(*overrides, config_dir=config_dir), machine, fetch_weights=True)
+    return plan_on(machine, request_for(*overrides, config_dir=config_dir))
 
 
 @dataclass

@@ -13,8 +13,8 @@ from benchmarks.memory.real import measure_small
 from orchestrator.cli import main
 from orchestrator.errors import UsageError
 from orchestrator.memory.families import FAMILIES, read_shape
+from orchestrator.memory.footprint import estimate_run, host_memory, rank_memory
 from orchestrator.memory.megatron import Megatron, estimate_megatron
-from orchestrator.plan.footprint import estimate_run, host_memory, rank_memory
 from orchestrator.plan.inputs.architecture import find_architecture
 from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
 from orchestrator.plan.machine import Gpu, Machine

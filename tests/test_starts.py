@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.launchers.faults import exits_in_log
 from orchestrator.launchers.local.resources import Resources
-from orchestrator.plan.footprint import host_memory
+from orchestrator.memory.footprint import host_memory
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.machine import Gpu, Machine
 from tests.support import SCRIPTS, plan_for, setting, twinrun

@@ -1,117 +1,112 @@
-"""What can be done with a launch from another shell, later: look at it, finish it, or stop it."""
+"""`status`, `collect` and `cancel`: what can be done with a launch later, from another shell."""
 
-import contextlib
-import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from orchestrator.commands.conclusion import conclude
+from orchestrator.checks.verdict import Verdict
+from orchestrator.commands.conclusion import Conclusion
+from orchestrator.engine.evaluate import finish
 from orchestrator.engine.result import Result
-from orchestrator.engine.runner import Runner
 from orchestrator.errors import UsageError
-from orchestrator.launchers.slurm import cluster, job_files
-from orchestrator.launchers.slurm.ledger import Ledger, cancel_launch, live_jobs
-from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError, require_slurm
-from orchestrator.launchers.watch import step_reached
-from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.launchers import describe_ending
+from orchestrator.launchers.registry import launcher_for
+from orchestrator.plan.spec import Plan
 from orchestrator.plan.stored import load_plan
 from orchestrator.record import files
-from orchestrator.record.run import BadRecord, open_run
+from orchestrator.record.run import Fault
 from orchestrator.report.console import badge, print_rows
-from orchestrator.report.progress import RunProgress
+from orchestrator.report.document import EXIT_CODES
+from orchestrator.report.progress import ConsoleProgress
 from orchestrator.report.words import state
 from orchestrator.store import output
 from orchestrator.wording import plural
 
 
-def _job_states(folder: Path) -> dict[str, str]:
-    """By the folder of each run that is in a job."""
-    if not (folder / job_files.LEDGER).exists():
-        return {}
-    ledger = Ledger.load(folder)
-    with contextlib.suppress(SlurmError):
-        found = ledger.find(folder, Slurm().queue())
-        return {
-            name: f"job {queued.job} is {queued.state.lower()}"
-            + (f" ({queued.reason})" if queued.state == "PENDING" else "")
-            for entry in ledger.entries
-            for index, names in enumerate(entry.batch.jobs)
-            if (queued := found.get((entry.batch.name, index)))
-            for name in names
-        }
-    return {}
+# What `status` reads of result.json and of a run's manifest. It opens none of a run's other files.
+@dataclass(frozen=True)
+class _StoredPair:
+    name: str
+    verdict: Verdict
+    reason: str
+    known_failure: dict[str, Any] | None
 
 
-def _run_state(folder: Path, run: PlannedRun, jobs: dict[str, str]) -> str:
-    own = folder / run.folder
-    ending = job_files.read_ending(own)
-    with contextlib.suppress(BadRecord):
-        ending = job_files.Ending(open_run(own).fault)
-    if ending:
-        return f"{ending.fault.kind.replace('_', ' ')}: {ending.fault.message}" if ending.fault else "done"
-    step = step_reached((job_files.attempts(own) or [own])[-1])
-    return jobs.get(run.folder, "started" if step else "waiting") + (f", at step {step}" if step else "")
+@dataclass(frozen=True)
+class _StoredResult:
+    verdict: Verdict
+    pairs: list[_StoredPair]
 
 
-def _is_carried_on(folder: Path) -> bool:
-    with contextlib.suppress(SlurmError):
-        jobs = live_jobs(folder, Slurm()) if (folder / job_files.CONTROLLER).exists() else []
-        if any(queued.script.endswith(job_files.CONTROLLER) for queued in jobs):
-            return True
-    return output.in_use(folder)
+@dataclass(frozen=True)
+class _StoredRun:
+    fault: Fault | None
+
+
+def _read_result(folder: Path) -> _StoredResult:
+    path = folder / output.RESULT
+    damaged = UsageError(f"{path} is damaged. `collect {folder}` judges the runs again, and writes a new one.")
+    try:
+        result = TypeAdapter(_StoredResult).validate_python(files.read_json(path))
+    except ValueError:
+        raise damaged from None
+    if not result.pairs or result.verdict not in EXIT_CODES:
+        raise damaged
+    return result
+
+
+def _sealed_state(folder: Path) -> str | None:
+    """How the run ended; None if it has not been sealed."""
+    try:
+        return describe_ending(TypeAdapter(_StoredRun).validate_json((folder / files.MANIFEST).read_bytes()).fault)
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        return f"its {files.MANIFEST} is damaged"
+
+
+def _show_pending(plan: Plan, folder: Path, console: Console) -> None:
+    standing = launcher_for(plan.launcher).standing(plan, folder)
+    print_rows(
+        console,
+        [
+            (run.name, _sealed_state(folder / run.folder) or standing.runs.get(run.folder, "waiting"))
+            for run in plan.runs
+        ],
+    )
+    if standing.carried_on or output.in_use(folder):
+        outlook = "under way"
+    elif standing.can_collect:
+        outlook = f"Nothing is carrying it on. `collect {folder}` finishes it."
+    else:
+        outlook = "Nothing is carrying it on. Run its command again."
+    console.print(badge("pending"), outlook, soft_wrap=True)
 
 
 def status(folder: Path, console: Console) -> str:
     """Returns the launch's verdict, or `pending`."""
     folder = folder.resolve()
     plan, _ = load_plan(folder)
-    if (folder / output.RESULT).exists():
-        result = files.read_json(folder / output.RESULT)
-        print_rows(console, [(pair["name"], badge(state(pair)), pair["reason"]) for pair in result["pairs"]])
-        console.print(badge(result["verdict"]), str(folder / output.RESULT), soft_wrap=True)
-        return result["verdict"]
-    jobs = _job_states(folder)
-    print_rows(console, [(run.name, _run_state(folder, run, jobs)) for run in plan.runs])
-    mend = f"`collect {folder}` finishes it" if (folder / job_files.LEDGER).exists() else "Run its command again"
-    console.print(
-        badge("pending"),
-        "under way" if _is_carried_on(folder) else f"Nothing is carrying it on. {mend}.",
-        soft_wrap=True,
-    )
-    return "pending"
-
-
-def _finish(plan: Plan, keys: dict[str, str], folder: Path, console: Console) -> Result:
-    began = time.monotonic()
-    with output.hold(folder, waiting=lambda: console.print("Waiting for the launcher that is at work in this folder.")):
-        with RunProgress(console, len(plan.runs)).shown() as progress:
-            runner = Runner(plan, folder, keys, progress)
-            if jobs := runner.missing(keep_faults=True):
-                if not (folder / job_files.LEDGER).exists():
-                    raise UsageError(
-                        f"{plural(len(jobs), 'run')} of this launch did not finish. Run its command again."
-                    )
-                require_slurm()
-                cluster.drive(plan, jobs, folder, runner, owner=False)
-        return conclude(plan, folder, runner.outcomes, began, console)
+    if not (folder / output.RESULT).exists():
+        _show_pending(plan, folder, console)
+        return "pending"
+    result = _read_result(folder)
+    print_rows(console, [(pair.name, badge(state(vars(pair))), pair.reason) for pair in result.pairs])
+    console.print(badge(result.verdict), str(folder / output.RESULT), soft_wrap=True)
+    return result.verdict
 
 
 def collect(folder: Path, console: Console) -> Result:
-    folder = folder.resolve()
-    return _finish(*load_plan(folder), folder, console)
+    return finish(folder, progress=ConsoleProgress(console), hooks=Conclusion(console))
 
 
 def cancel(folder: Path, console: Console) -> Result:
-    """What had finished is still judged."""
+    """The result of what had finished before the jobs were cancelled."""
     folder = folder.resolve()
-    plan, keys = load_plan(folder)
+    plan, _ = load_plan(folder)
     if not (folder / output.RESULT).exists():
-        if not (folder / job_files.LEDGER).exists():
-            raise UsageError(f"{folder} has submitted no jobs. Stop a launch on this machine with Ctrl-C.")
-        require_slurm()
-        try:
-            console.print(f"Cancelled {plural(cancel_launch(folder, Slurm()), 'job')}.")
-        except SlurmError as error:
-            raise OSError(f"the jobs could not be cancelled: {error}") from None
-    return _finish(plan, keys, folder, console)
+        console.print(f"Cancelled {plural(launcher_for(plan.launcher).cancel(folder), 'job')}.")
+    return collect(folder, console)

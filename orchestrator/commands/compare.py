@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import Checks, Request, Tolerance
 from orchestrator.engine.result import Given, PairResult, Result
+from orchestrator.engine.threads import one_thread
 from orchestrator.errors import UsageError
 from orchestrator.logs.detect import read_log
 from orchestrator.logs.loss_log import Log
@@ -73,7 +74,9 @@ def compare(paths: list[Path], columns: list[str], request: Request) -> Result:
     asked = [word for column in columns for word in ("--column", column)]
     command = [*request.program, "compare", *map(str, paths), *asked, *request.points[0].overrides]
     point = Given(f"{paths[0].name} against {paths[1].name}", _describe(ours), _describe(theirs), shlex.join(command))
-    pair, folder = PairResult(point, _judge(ours, theirs, request)), choose_folder(request)
+    with one_thread():
+        pair = PairResult(point, _judge(ours, theirs, request))
+    folder = choose_folder(request)
     plan = Plan(name=request.name, program=request.program, launcher=request.config.launcher, points=(), runs=())
     with output.claim(folder, files.digest([repr(pair)])):
         result = Result(plan=plan, folder=folder, pairs=[pair], outcomes={}, seconds=time.monotonic() - began)

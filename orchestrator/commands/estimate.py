@@ -8,12 +8,12 @@ from rich.console import Console
 from orchestrator.config.schema import Point, Request
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
+from orchestrator.memory.accounting import Question, answer, check_question
 from orchestrator.memory.families import check_family
-from orchestrator.plan.accounting import Question, answer, check_question
-from orchestrator.plan.footprint import shape_of
+from orchestrator.memory.footprint import shape_of
+from orchestrator.memory.search import search
 from orchestrator.plan.inputs.model import find_model_folder, read_config
 from orchestrator.plan.inputs.reader import InputReader
-from orchestrator.plan.search import search
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record import files
 from orchestrator.report import memory

@@ -55,16 +55,23 @@ class Checks(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launcher(Section):
+class _AnyLauncherKeys(Section):
     name: Literal["local", "slurm"] = "local"
     start: Annotated[Literal["warm", "cold"] | None, AnyCase] = None
     timeout: Positive = 3600.0
     hang_timeout: Positive = 600.0
     retries: Count = 2
     threads: Size = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalKeys(Section):
     cores: Size | None = None
     memory_gb: Positive | None = None
-    # From here on, for SLURM only.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmKeys(Section):
     partition: Text | None = None
     account: Text | None = None
     qos: Text | None = None
@@ -89,19 +96,29 @@ class Launcher(Section):
     file_timeout: NonNegative = 60.0
 
 
-_LAUNCHER_KEYS = [key.name for key in dataclasses.fields(Launcher)]
-SLURM_KEYS = _LAUNCHER_KEYS[_LAUNCHER_KEYS.index("partition") :]
+@dataclass(frozen=True, kw_only=True)
+class LauncherConfig(SlurmKeys, LocalKeys, _AnyLauncherKeys):
+    """The keys under `launcher`. Each launcher refuses those of the others."""
+
+
+Launcher = LauncherConfig  # its earlier name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimating(Section):
+class _FitKeys(Section):
     device_gb: Positive | None = None
     refuse: bool = True
-    # From here on, for the `estimate` command only.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimateCommandKeys(Section):
     devices: Annotated[Size, Field(le=2**20)] | None = None
     modules: bool = False
     accounting: Annotated[Literal["twinrun", "megatron"], AnyCase] = "twinrun"
-    # From here on, for Megatron's accounting only.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronKeys(Section):
     micro_batch: Size = 1
     pp: Annotated[Size, Field(le=4096)] = 1
     vpp: Size = 1
@@ -116,6 +133,16 @@ class Estimating(Section):
     vocab_multiple: Size = 128
     first_stage_layers: Size | None = None
     last_stage_layers: Size | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimating(MegatronKeys, EstimateCommandKeys, _FitKeys):
+    """The keys under `estimate`."""
+
+
+def changed_keys(section: Section, group: type) -> list[str]:
+    """The keys of this group that the section does not leave at their defaults."""
+    return [key for key, default in vars(group()).items() if getattr(section, key) != default]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +188,7 @@ class Config(Side):
     golden: Golden = Golden()
     history_dir: Text | None = None
     history: History = field(default_factory=History)
-    launcher: Launcher = field(default_factory=Launcher)
+    launcher: LauncherConfig = field(default_factory=LauncherConfig)
     output_dir: Text | None = None
     cache: bool | None = None  # by default, all but scripts
     cache_dir: Text | None = None

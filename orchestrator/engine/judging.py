@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import torch
-
 from orchestrator.checks.judge import Case, judge
 from orchestrator.checks.numeric.noise import Sample, measure_noise
 from orchestrator.checks.scripts import resumed_unasked
@@ -34,10 +32,6 @@ _FAULTS = {
     "job_failed": "was not started",
     "bad_record": "left an unusable record",
 }
-
-# Its first call imports much of torch, which is best done while ranks start.
-torch.testing.assert_close(torch.ones(1), torch.ones(1))
-torch.set_num_threads(1)  # the ranks need the cores, and sums must not depend on how many there are
 
 
 def _judge_runs(roles: dict[str, Run], level: Level, checks: Checks, noise: Callable[[], list[Sample]]) -> Judgement:

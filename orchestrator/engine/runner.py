@@ -1,16 +1,17 @@
 """Gets every run of a plan finished: from the output folder, from the cache, or by training."""
 
+import contextlib
 import dataclasses
-import importlib
 import shutil
 from pathlib import Path
 
+from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Outcome
+from orchestrator.engine.threads import import_checks, one_thread
 from orchestrator.launchers import Job
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Fault, Run, open_run, seal
-from orchestrator.report.progress import RunProgress
 from orchestrator.store.cache import Cache, finished_run
 from orchestrator.store.keys import Keys
 
@@ -25,7 +26,7 @@ class Runner:
         plan: Plan,
         folder: Path,
         keys: dict[str, str],
-        progress: RunProgress,
+        progress: Progress,
         cache: Cache | None = None,
         fingerprints: Keys | None = None,
     ) -> None:
@@ -78,6 +79,9 @@ class Runner:
         self._progress.ended(planned, f"reused from {source}")
         return True
 
+    def say(self, text: str) -> None:
+        self._progress.say(text)
+
     def queued(self, job: Job, where: str) -> None:
         self._progress.say(f"{job.run.name}: {where}")
 
@@ -86,7 +90,7 @@ class Runner:
 
     def idle(self) -> None:
         """The first ranks are importing their libraries, so this is the time to import ours."""
-        importlib.import_module("orchestrator.engine.judging")
+        import_checks()
 
     def reached(self, job: Job, step: int) -> None:
         self._progress.reached(job.run, step)
@@ -95,7 +99,8 @@ class Runner:
         self._progress.say(f"{job.run.name}: trying again, because {fault.message}")
 
     def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
-        run = self._seal(job, fault, seconds)
+        with contextlib.nullcontext() if fault else one_thread():  # a failed run is sealed without torch
+            run = self._seal(job, fault, seconds)
         self.outcomes[job.run.folder] = Outcome(run, cached=False)
         if self._cache and run.cacheable and job.run.spec.cached:
             try:

@@ -18,7 +18,7 @@ from orchestrator.errors import UsageError
 from orchestrator.history.commits import code_versions
 from orchestrator.history.night_store import Series
 from orchestrator.history.trend import check_costs, find_trend, missed_between, past_of
-from orchestrator.launchers.slurm import cluster
+from orchestrator.launchers.registry import has_jobs
 from orchestrator.paths import file_name
 from orchestrator.plan.differences import described
 from orchestrator.plan.spec import LaunchMetadata, Pair, Plan
@@ -69,7 +69,7 @@ def history_lock(request: Request, metadata: LaunchMetadata) -> Iterator[Path]:
 
     def goes_on(last: Path) -> bool:
         taken_over = own and Path(own).expanduser().resolve() == last
-        return not (taken_over or (last / output.RESULT).exists()) and (output.in_use(last) or cluster.has_jobs(last))
+        return not (taken_over or (last / output.RESULT).exists()) and (output.in_use(last) or has_jobs(last))
 
     with series.alone(lambda last: last.is_dir() and goes_on(last)) as announce:
         folder = choose_folder(request, series.launches)

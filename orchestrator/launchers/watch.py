@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.record import files
 from orchestrator.record.run import Fault
 
@@ -19,7 +19,7 @@ def step_reached(folder: Path) -> int:
 
 
 class Watch:
-    def __init__(self, folder: Path, limits: Launcher) -> None:
+    def __init__(self, folder: Path, limits: LauncherConfig) -> None:
         self._folder, self._limits = folder, limits
         self._began = self._stirred = time.monotonic()
         self._signs_of_life: list[int] = []

@@ -4,18 +4,15 @@ import dataclasses
 import fnmatch
 from collections.abc import Iterator
 
-from orchestrator.config.schema import Checks, Level, Point, Request
+from orchestrator.config.schema import Checks, EstimateCommandKeys, Level, MegatronKeys, Point, Request, changed_keys
 from orchestrator.errors import UsageError
 from orchestrator.paths import file_name
 from orchestrator.plan import differences
-from orchestrator.plan.accounting import check_estimate_keys
-from orchestrator.plan.cluster import check_launcher
-from orchestrator.plan.fit import misfit
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.names import Names, candidate_label, label
-from orchestrator.plan.placement import Refusal, choose_device, nodes_for
+from orchestrator.plan.placement import Placement, Refusal
 from orchestrator.plan.rules import impossibilities, needs_cuda
 from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec, matters_to_script
 from orchestrator.record import files
@@ -52,8 +49,8 @@ def _script_notes(*specs: RunSpec) -> Iterator[str]:
 
 
 class _Planner:
-    def __init__(self, machine: Machine, reader: InputReader) -> None:
-        self._machine, self._reader = machine, reader
+    def __init__(self, placement: Placement, reader: InputReader) -> None:
+        self._placement, self._reader = placement, reader
         self.runs: dict[str, PlannedRun] = {}
         self._folders, self._pair_names = Names(), Names()
 
@@ -73,7 +70,7 @@ class _Planner:
                 cpu_bridge=point.config.cpu_bridge and device == "cpu",
                 probe=point.config.checks.probe,
                 threads=point.config.launcher.threads,
-                nodes=nodes_for(point, side.parallelism.world_size),
+                nodes=self._placement.nodes(side.parallelism.world_size),
                 script=inputs.script,
                 may_cache=not inputs.script if point.config.cache is None else point.config.cache,
                 previous=spec,
@@ -120,7 +117,7 @@ class _Planner:
 
     def _pair(self, point: Point) -> Pair:
         sides = list(map(self._reader.read, (point.baseline, point.candidate), point.stated))
-        device, device_note = choose_device(point, sides, self._machine)
+        device, device_note = self._placement.choose_device(point.config.device, sides)
         notes = [device_note]
         dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
         if not dropout and (fields := sides[0].model.dropout | sides[1].model.dropout):
@@ -138,7 +135,7 @@ class _Planner:
                 raise Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
             ours = dataclasses.replace(ours, saves_weights=True)
         notes += _script_notes(ours, theirs)
-        if reason := misfit(ours, theirs, point.config, self._machine):
+        if reason := self._placement.misfit(ours, theirs, point.config.estimate):
             raise Refusal("error", reason)
         if unseen := differences.unproven(differing):
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
@@ -191,11 +188,22 @@ def _check_known_failures(request: Request) -> None:
 
 
 def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
-    check_launcher(request.config.launcher)
+    """`plan_request` for a given machine, under its earlier name."""
+    from orchestrator.launchers.registry import launcher_for
+
+    launcher = launcher_for(request.config.launcher)
+    if launcher.hardware:
+        vars(launcher)["hardware"] = machine
+    return plan_request(request, launcher, fetch_weights=fetch_weights)
+
+
+def plan_request(request: Request, placement: Placement, *, fetch_weights: bool) -> Plan:
     for point in request.points:
-        check_estimate_keys(point.config.estimate)
+        for group in (EstimateCommandKeys, MegatronKeys):
+            if keys := changed_keys(point.config.estimate, group):
+                raise UsageError(f"estimate.{keys[0]} is for the `estimate` command.")
     _check_known_failures(request)
-    planner = _Planner(machine, InputReader(fetch_weights=fetch_weights))
+    planner = _Planner(placement, InputReader(fetch_weights=fetch_weights))
     points = tuple(planner.plan(point) for point in request.points)
     # A point of a grid may not exist. A suite's entry with no point that does would be a test lost in silence.
     tested = {"", *(point.group for point in points if isinstance(point, Pair))}

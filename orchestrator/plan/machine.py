@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _memory() -> int:
     return min(limits)
 
 
-def this_machine(launcher: Launcher) -> Machine:
+def this_machine(launcher: LauncherConfig) -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = int(launcher.memory_gb * 2**30) if launcher.memory_gb else _memory()
     return Machine(launcher.cores or cores, memory, _gpus())

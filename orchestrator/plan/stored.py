@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config import trees
-from orchestrator.config.schema import SIDES, Checks, KnownFailure, Launcher, Level
+from orchestrator.config.schema import SIDES, Checks, KnownFailure, LauncherConfig, Level
 from orchestrator.errors import UsageError
 from orchestrator.plan.spec import LaunchMetadata, Pair, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
@@ -46,7 +46,7 @@ class _Document:
     format_version: int
     name: str
     program: tuple[str, ...]
-    launcher: Launcher
+    launcher: LauncherConfig
     runs: list[_Run]
     points: list[_Pair | Refused]
     occasion: LaunchMetadata

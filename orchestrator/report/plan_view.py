@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from orchestrator.plan.footprint import rank_memory
+from orchestrator.memory.footprint import rank_memory
 from orchestrator.plan.spec import Pair, Plan
 from orchestrator.report.console import badge, print_rows, size
 from orchestrator.wording import plural

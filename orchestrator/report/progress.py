@@ -3,32 +3,40 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
 
-from orchestrator.plan.spec import PlannedRun
+from orchestrator.engine.progress import Progress
+from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.report.plan_view import show_plan
 
 _LINE_EVERY = 10.0  # seconds between a run's plain progress lines
 
 
-class RunProgress:
-    def __init__(self, console: Console, total: int) -> None:
-        self._console, self._total, self._ended = console, total, 0
+class ConsoleProgress(Progress):
+    def __init__(self, console: Console) -> None:
+        self._console, self._total, self._ended = console, 0, 0
         columns = (
             TextColumn("  {task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
         )
-        self._bars = Progress(*columns, console=console, transient=True, refresh_per_second=5)
+        self._bars = Bars(*columns, console=console, transient=True, refresh_per_second=5)
         self._tasks: dict[str, TaskID] = {}
         self._last_line: dict[str, float] = {}
 
+    def planned(self, plan: Plan, folder: Path) -> None:
+        show_plan(self._console, plan, folder)
+
     @contextlib.contextmanager
-    def shown(self) -> Iterator["RunProgress"]:
+    def running(self, plan: Plan) -> Iterator[None]:
+        self._total, self._ended = len(plan.runs), 0
         with self._bars if self._console.is_terminal else contextlib.nullcontext():
-            yield self
+            yield
 
     def say(self, text: str) -> None:
         self._console.print(f"  {text}", style="dim", soft_wrap=True)

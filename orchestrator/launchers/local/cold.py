@@ -5,7 +5,7 @@ import uuid
 
 from orchestrator.launchers import Job
 from orchestrator.launchers.faults import exits_in_log
-from orchestrator.launchers.reaper import kill_marked
+from orchestrator.launchers.reaper import kill_marked, under_subreaper
 from orchestrator.plan.command import accelerate_launch, launch_arguments
 from orchestrator.record import files
 
@@ -17,7 +17,7 @@ class ColdRun:
         self._log, self._mark = job.folder / files.LAUNCHER_LOG, uuid.uuid4().hex
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [*accelerate_launch(job.run.spec), *launch_arguments(job.folder, port)],
+                under_subreaper([*accelerate_launch(job.run.spec), *launch_arguments(job.folder, port)]),
                 env=environment | job.variables | {_RUN: self._mark},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

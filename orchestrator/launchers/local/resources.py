@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import psutil
 
 from orchestrator.launchers.ports import free_port
-from orchestrator.plan.footprint import host_memory
+from orchestrator.memory.footprint import host_memory
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.faults import find_fault, kernel_kills
 from orchestrator.launchers.local.resources import Grant, Resources
@@ -31,7 +31,7 @@ class _Attempt:
 
 class _Scheduler:
     def __init__(
-        self, jobs: list[Job], settings: Launcher, machine: Machine, listener: Listener, starter: Starter
+        self, jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener, starter: Starter
     ) -> None:
         self._settings, self._listener, self._starter = settings, listener, starter
         self._resources = Resources(machine)
@@ -109,6 +109,6 @@ class _Scheduler:
                 self._waiting.insert(0, follower)
 
 
-def run_locally(jobs: list[Job], settings: Launcher, machine: Machine, listener: Listener) -> None:
+def run_locally(jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener) -> None:
     with reaped() as mark:
         _Scheduler(jobs, settings, machine, listener, Starter(settings.start, jobs, mark)).run()

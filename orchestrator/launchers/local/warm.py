@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -13,10 +15,20 @@ import psutil
 
 from orchestrator import paths
 from orchestrator.launchers import Job
+from orchestrator.launchers.reaper import kill_living, kill_tree, under_subreaper
 from orchestrator.plan.command import launch_arguments
 from orchestrator.record import files
 
 _GRACE = 0.3  # seconds for the other ranks to report, once one has failed
+_FORK_HOOK = "orchestrator.worker.fork_hook"
+
+
+def _started_at(process: psutil.Process) -> float:
+    """When it started; for one that has just ended, later than any other."""
+    try:
+        return process.create_time()
+    except psutil.Error:
+        return math.inf
 
 
 class ForkServer:
@@ -25,7 +37,7 @@ class ForkServer:
     def __init__(self, executable: str, environment: dict[str, str], modules: Iterable[str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [executable, str(paths.WORKER_ENTRY), "--serve", *modules],
+            under_subreaper([executable, str(paths.WORKER_ENTRY), "--serve", *modules, _FORK_HOOK]),
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -75,8 +87,20 @@ class ForkServer:
             f"{self._log.read().decode(errors='replace')}\nthe fork server ended with code {self._process.returncode}"
         )
 
+    def kill_orphans(self) -> None:
+        """Kills what ended ranks have left behind: every child of the subreaper but its first, the server."""
+        if sys.platform != "linux" or not self.alive:
+            return
+        with contextlib.suppress(psutil.Error):
+            subreaper = psutil.Process(self._process.pid)
+            for _ in range(100):
+                if not kill_living(sorted(subreaper.children(), key=_started_at)[1:]):
+                    return
+                time.sleep(0.01)
+
     def close(self) -> None:
-        self._process.kill()
+        if self.alive:
+            kill_tree(psutil.Process(self._process.pid))
         self._process.wait()
         for file in (self._requests, self._replies, self._log):
             file.close()
@@ -121,7 +145,7 @@ class WarmRun:
         return self._exits
 
     def stop(self) -> None:
-        """Each rank leads a process group. Whatever has left its group is ended with the launch."""
+        """Each rank leads a process group. Whatever has left its group is an orphan once the rank has ended."""
         self._stopped = True
         running = []
         for rank, pid in enumerate(self._pids):
@@ -132,3 +156,4 @@ class WarmRun:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         psutil.wait_procs(running, timeout=5)
+        self._server.kill_orphans()

@@ -8,9 +8,16 @@ from pathlib import Path
 
 from submitit.slurm.slurm import _as_sbatch_flag, _make_sbatch_string
 
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers.slurm import job_files
-from orchestrator.plan.cluster import JobShape, cpus_for, gpus_in_sbatch_options, hours, job_shape, sbatch_options
+from orchestrator.launchers.slurm.resources import (
+    JobShape,
+    cpus_for,
+    gpus_in_sbatch_options,
+    hours,
+    job_shape,
+    sbatch_options,
+)
 from orchestrator.plan.spec import PlannedRun
 from orchestrator.record import files
 
@@ -24,11 +31,11 @@ class Batch:
     jobs: list[list[str]]  # for each job of the array, the folders of the runs that it makes in turn
 
 
-def _shape(run: PlannedRun, launcher: Launcher) -> JobShape:
+def _shape(run: PlannedRun, launcher: LauncherConfig) -> JobShape:
     return job_shape(run.spec.world_size, run.spec.device, launcher)
 
 
-def group(runs: list[PlannedRun], launcher: Launcher, array_limit: int, stem: str = "batch") -> list[Batch]:
+def group(runs: list[PlannedRun], launcher: LauncherConfig, array_limit: int, stem: str = "batch") -> list[Batch]:
     """A run that resumes another goes in a later batch, or later in the same job."""
     if launcher.pack:
         shapes = [_shape(run, launcher) for run in runs]
@@ -48,7 +55,7 @@ def group(runs: list[PlannedRun], launcher: Launcher, array_limit: int, stem: st
     return batches
 
 
-def _script(output: Path, launcher: Launcher, options: dict[str, object], role: list[str]) -> str:
+def _script(output: Path, launcher: LauncherConfig, options: dict[str, object], role: list[str]) -> str:
     """An option set to null or false is left out, whoever set it first."""
     logs = str(output / job_files.JOB_LOGS).replace("%", "%%")
     site = {key: getattr(launcher, key) for key in ("partition", "account", "qos", "time")}
@@ -62,7 +69,7 @@ def _script(output: Path, launcher: Launcher, options: dict[str, object], role: 
     return f"#!/bin/bash\n{header}\n# setup{body}"
 
 
-def _resources(batch: Batch, launcher: Launcher) -> dict[str, object]:
+def _resources(batch: Batch, launcher: LauncherConfig) -> dict[str, object]:
     shape, own = batch.shape, sbatch_options(launcher.sbatch)
     gpus = f"{launcher.gpu_type}:{shape.gpus}" if launcher.gpu_type else shape.gpus
     return {
@@ -80,13 +87,13 @@ def script_of(output: Path, batch: Batch) -> Path:
     return output / job_files.HOME / f"{batch.name}.sh"
 
 
-def write_batch(output: Path, batch: Batch, launcher: Launcher) -> None:
+def write_batch(output: Path, batch: Batch, launcher: LauncherConfig) -> None:
     files.write_json(script_of(output, batch).with_suffix(".json"), batch.jobs)
     script = _script(output, launcher, _resources(batch, launcher), ["head", str(output), batch.name])
     files.write_bytes(script_of(output, batch), script.encode())
 
 
-def write_controller(output: Path, launcher: Launcher) -> None:
+def write_controller(output: Path, launcher: LauncherConfig) -> None:
     """The small CPU job that carries a detached launch on. It requeues itself when its time is nearly up."""
     short = (hours(launcher.time) or 1) * 60 < _CONTROLLER_MINUTES
     options: dict[str, object] = {
@@ -101,7 +108,7 @@ def write_controller(output: Path, launcher: Launcher) -> None:
     files.write_bytes(output / job_files.CONTROLLER, script.encode())
 
 
-def gpu_hours(batches: list[Batch], launcher: Launcher) -> float | None:
+def gpu_hours(batches: list[Batch], launcher: LauncherConfig) -> float | None:
     """The most that one attempt at every job can take; None if the jobs have no time limit."""
     gpus = sum(batch.shape.nodes * batch.shape.gpus * len(batch.jobs) for batch in batches)
     limit = hours(sbatch_options(launcher.sbatch).get("time", launcher.time))

@@ -1,13 +1,12 @@
 """Submits a launch's batches, and follows them until every run has an ending. It can be killed and started again."""
 
-import contextlib
 import os
 import re
 import time
 from collections import Counter
 from pathlib import Path
 
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.slurm import batches, job_files
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, live_jobs
@@ -38,7 +37,9 @@ _LAST_WORDS = {
 
 
 class Driver:
-    def __init__(self, output: Path, jobs: list[Job], settings: Launcher, listener: Listener, slurm: Slurm) -> None:
+    def __init__(
+        self, output: Path, jobs: list[Job], settings: LauncherConfig, listener: Listener, slurm: Slurm
+    ) -> None:
         self._output, self._settings, self._listener, self._slurm = output, settings, listener, slurm
         self._waiting = {job.run.folder: job for job in jobs}
         self._ledger = Ledger.load(output)
@@ -63,10 +64,12 @@ class Driver:
 
     def _leave_no_job(self) -> None:
         """The last jobs are about to end by themselves. Any other is of no more use."""
-        with contextlib.suppress(SlurmError):
+        try:
             time.sleep(0.5)
             jobs = {queued.job for queued in live_jobs(self._output, self._slurm)}
             self._slurm.cancel(sorted(jobs - {os.environ.get("SLURM_JOB_ID", "")}))
+        except SlurmError as error:
+            self._listener.say(f"Jobs of this launch may be left in the queue, since SLURM failed: {error}")
         self._save()
 
     def _save(self) -> None:

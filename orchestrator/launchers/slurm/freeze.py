@@ -9,13 +9,13 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import tree_identity
 from orchestrator.launchers.slurm import job_files
-from orchestrator.plan.cluster import cpus_for
+from orchestrator.launchers.slurm.resources import cpus_for
 from orchestrator.plan.command import accelerate_launch, run_variables
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.store.keys import code_roots, named_files
 
-_ROLE = "from orchestrator.launchers.slurm.roles import main\n\nmain()\n"
+_ROLE = "from orchestrator import cli\nfrom orchestrator.launchers.slurm import roles\n\nroles.main(cli.main)\n"
 
 
 def _copy_twinrun(code: Path) -> None:

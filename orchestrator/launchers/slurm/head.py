@@ -11,14 +11,14 @@ import sys
 import time
 from pathlib import Path
 
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers.faults import exits_in_log, find_fault
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.node import CHANGED
 from orchestrator.launchers.watch import Watch
 from orchestrator.plan.stored import load_plan
 from orchestrator.record import files
-from orchestrator.record.run import Fault
+from orchestrator.record.run import BadRecord, Fault
 
 _STOPPED_BY_SLURM = re.compile(r"\*\*\* (STEP|JOB) .* CANCELLED AT|[Nn]ode failure")
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|exceeded memory limit", re.IGNORECASE)
@@ -30,7 +30,7 @@ class JobEnding(Exception):
 
 
 class Head:
-    def __init__(self, output: Path, settings: Launcher) -> None:
+    def __init__(self, output: Path, settings: LauncherConfig) -> None:
         self._output, self._settings = output, settings
 
     def _srun(self, folder: Path, attempt: Path, task: job_files.Task) -> list[str]:
@@ -78,7 +78,10 @@ class Head:
 
     def _run(self, folder: Path) -> None:
         """Each attempt has a folder of its own, so a rank left over from another cannot write into its record."""
-        task, retries = job_files.read_task(folder), self._settings.retries
+        try:
+            task, retries = job_files.read_task(folder), self._settings.retries
+        except BadRecord as error:
+            return job_files.write_ending(folder, job_files.Ending(Fault("bad_record", str(error))))
         if task.after and (before := job_files.read_ending(self._output / task.after)) and before.fault:
             return  # the driver reports it with its predecessor's fault
         while (number := len(job_files.attempts(folder)) + 1) <= retries + 1:

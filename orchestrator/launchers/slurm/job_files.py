@@ -1,14 +1,15 @@
 """The files through which the driver, heads and nodes talk."""
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from orchestrator.record import files
-from orchestrator.record.run import Fault
+from orchestrator.record.run import BadRecord, Fault
 
 # In the output folder.
 HOME = "slurm"
@@ -45,8 +46,14 @@ class Ending:
     seconds: float = 0.0
 
 
+_TASK, _ENDING = TypeAdapter(Task), TypeAdapter(Ending)
+
+
 def read_task(folder: Path) -> Task:
-    return Task(**files.read_json(folder / TASK))
+    try:
+        return _TASK.validate_python(files.read_json(folder / TASK))
+    except (OSError, ValueError):
+        raise BadRecord(f"{folder / TASK} is missing or damaged") from None
 
 
 def write_ending(folder: Path, ending: Ending) -> None:
@@ -54,10 +61,13 @@ def write_ending(folder: Path, ending: Ending) -> None:
 
 
 def read_ending(folder: Path) -> Ending | None:
-    with contextlib.suppress(OSError, ValueError):
-        found = files.read_json(folder / ENDING)
-        return Ending(Fault(**found["fault"]) if found["fault"] else None, found["seconds"])
-    return None
+    """How the run ended; None if it has not."""
+    try:
+        return _ENDING.validate_python(files.read_json(folder / ENDING))
+    except OSError:
+        return None
+    except ValueError:
+        return Ending(Fault("bad_record", f"{folder / ENDING} is damaged"))
 
 
 def attempts(folder: Path) -> list[Path]:

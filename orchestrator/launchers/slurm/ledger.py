@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from orchestrator.errors import UsageError
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.batches import Batch, script_of
 from orchestrator.launchers.slurm.scheduler_calls import Queued, Slurm
@@ -33,7 +34,14 @@ class Ledger:
 
     @classmethod
     def load(cls, output: Path) -> "Ledger":
-        return TypeAdapter(cls).validate_json((output / job_files.LEDGER).read_bytes())
+        path = output / job_files.LEDGER
+        try:
+            return TypeAdapter(cls).validate_json(path.read_bytes())
+        except ValidationError:
+            raise UsageError(
+                f"{path} is damaged, so the jobs cannot be followed. Once `cancel {output}` has stopped them, "
+                "the launch's own command runs what is missing."
+            ) from None
 
     def save(self, output: Path) -> None:
         files.write_bytes(output / job_files.LEDGER, TypeAdapter(Ledger).dump_json(self, indent=1))
@@ -50,6 +58,11 @@ class Ledger:
                 entry.job = queued.job
                 found[entry.batch.name, queued.index] = queued
         return found
+
+
+def under_way(output: Path) -> bool:
+    """Whether jobs were submitted from this folder for a launch that has not been cancelled."""
+    return (output / job_files.LEDGER).exists() and not (output / job_files.CANCELLED).exists()
 
 
 def live_jobs(output: Path, slurm: Slurm) -> list[Queued]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.fingerprint import tree_identity
 from orchestrator.launchers.ports import free_port
-from orchestrator.launchers.reaper import reaped
+from orchestrator.launchers.reaper import reaped, under_subreaper
 from orchestrator.launchers.slurm import job_files
 from orchestrator.plan.command import inherited_environment, launch_arguments
 from orchestrator.record import files
@@ -45,7 +45,7 @@ def run_node(folder: Path, attempt: Path, file_timeout: float) -> int:
     secrets = {name: os.environ[holder] for name, holder in task.secrets.items()}
     with reaped() as mark:
         code = subprocess.call(
-            [*task.command, *placed, *launch_arguments(folder, port, attempt)],
+            under_subreaper([*task.command, *placed, *launch_arguments(folder, port, attempt)]),
             env=inherited_environment() | task.variables | secrets | mark,
             cwd=task.working_folder,
         )

@@ -3,22 +3,19 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 
-def _controller(output: str) -> int:
-    from orchestrator.cli import main as command
-    from orchestrator.launchers.slurm.scheduler_calls import Slurm
-
-    signal.signal(signal.SIGUSR1, lambda *_: Slurm().requeue(os.environ["SLURM_JOB_ID"]))
-    return command(["collect", output])
-
-
-def main() -> NoReturn:
+def main(command_line: Callable[[list[str]], int]) -> NoReturn:
+    """Each role imports only what it needs. The controller is twinrun's own `collect` command."""
     role, *arguments = sys.argv[1:]
     if role == "controller":
-        sys.exit(_controller(arguments[0]))
+        from orchestrator.launchers.slurm.scheduler_calls import Slurm
+
+        signal.signal(signal.SIGUSR1, lambda *_: Slurm().requeue(os.environ["SLURM_JOB_ID"]))
+        sys.exit(command_line(["collect", arguments[0]]))
     if role == "head":
         from orchestrator.launchers.slurm.head import run_head
 

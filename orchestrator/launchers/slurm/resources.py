@@ -1,10 +1,9 @@
 """What a run asks of a SLURM cluster."""
 
-import dataclasses
 import re
 from dataclasses import dataclass
 
-from orchestrator.config.schema import SLURM_KEYS, Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.errors import UsageError
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
@@ -22,26 +21,26 @@ def sbatch_options(given: dict[str, object]) -> dict[str, object]:
     return {key.removeprefix("--").replace("_", "-"): value for key, value in given.items()}
 
 
-def gpus_in_sbatch_options(launcher: Launcher) -> bool:
+def gpus_in_sbatch_options(launcher: LauncherConfig) -> bool:
     options = sbatch_options(launcher.sbatch)
     return any(key.startswith("gpus") and value for key, value in options.items()) or "gpu" in str(options.get("gres"))
 
 
-def asks_for_gpus(launcher: Launcher) -> bool:
+def asks_for_gpus(launcher: LauncherConfig) -> bool:
     return bool(launcher.gpus_per_node or launcher.gpu_type) or gpus_in_sbatch_options(launcher)
 
 
-def cpus_for(ranks: int, launcher: Launcher) -> int:
+def cpus_for(ranks: int, launcher: LauncherConfig) -> int:
     return ranks * (launcher.cpus_per_rank or launcher.threads)
 
 
-def count_nodes(world_size: int, launcher: Launcher) -> int:
+def count_nodes(world_size: int, launcher: LauncherConfig) -> int:
     """accelerate needs the same number of ranks on every node."""
     most = launcher.ranks_per_node or launcher.gpus_per_node or 8
     return world_size // max(ranks for ranks in range(1, most + 1) if world_size % ranks == 0)
 
 
-def job_shape(world_size: int, device: str, launcher: Launcher) -> JobShape:
+def job_shape(world_size: int, device: str, launcher: LauncherConfig) -> JobShape:
     nodes = count_nodes(world_size, launcher)
     ranks = world_size // nodes
     return JobShape(
@@ -59,9 +58,9 @@ def hours(time: object) -> float | None:
     return 24 * int(days or 0) + sum(number * unit for number, unit in zip(numbers, units, strict=False))
 
 
-def _check_slurm(launcher: Launcher) -> None:
-    if launcher.start == "warm" or launcher.cores or launcher.memory_gb:
-        raise UsageError("launcher.start=warm, launcher.cores and launcher.memory_gb are for launcher=local.")
+def check_settings(launcher: LauncherConfig) -> None:
+    if launcher.start == "warm":
+        raise UsageError("launcher.start=warm is for launcher=local.")
     if launcher.time is not None and hours(launcher.time) is None:
         raise UsageError(f"launcher.time={launcher.time}: give minutes, or hours:minutes:seconds.")
     if launcher.in_allocation and (launcher.detach or launcher.pack):
@@ -84,12 +83,3 @@ def _check_slurm(launcher: Launcher) -> None:
             raise UsageError(
                 f"The sbatch option {key} is twinrun's own to set. See launcher.ranks_per_node and max_jobs."
             )
-
-
-def check_launcher(launcher: Launcher) -> None:
-    if launcher.name == "slurm":
-        return _check_slurm(launcher)
-    defaults = dataclasses.asdict(Launcher())
-    for key in SLURM_KEYS:
-        if getattr(launcher, key) != defaults[key]:
-            raise UsageError(f"launcher.{key} is for a cluster. Add launcher=slurm.")

@@ -4,8 +4,8 @@ import bisect
 import dataclasses
 from collections.abc import Callable
 
-from orchestrator.config.schema import Config
-from orchestrator.plan.footprint import host_memory, least_memory, shape_of
+from orchestrator.config.schema import Estimating
+from orchestrator.memory.footprint import host_memory, least_memory, shape_of
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 
@@ -17,15 +17,21 @@ def _chain(spec: RunSpec) -> list[RunSpec]:
     return [*(_chain(spec.previous) if spec.previous else ()), spec]
 
 
-def _excess(spec: RunSpec, config: Config, machine: Machine, slack: float) -> str | None:
+def _device_memory(spec: RunSpec, settings: Estimating, machine: Machine | None) -> float | None:
+    if settings.device_gb:
+        return settings.device_gb * _GIB
+    if machine and spec.device == "cuda":
+        return min((gpu.memory for gpu in machine.gpus if gpu.memory), default=None)
+    return None
+
+
+def _excess(spec: RunSpec, settings: Estimating, machine: Machine | None, slack: float) -> str | None:
     if (needed := least_memory(spec)) is None:
         return None
-    here = config.launcher.name == "local"
-    gpus = [gpu.memory for gpu in machine.gpus if gpu.memory and here and spec.device == "cuda"]
-    device = config.estimate.device_gb * _GIB if config.estimate.device_gb else min(gpus, default=None)
+    device = _device_memory(spec, settings, machine)
     if device and needed > slack * device:
         return f"needs about {needed / _GIB:.3g} GiB on each device, which has {device / _GIB:.3g}"
-    if here and (needed := host_memory(spec)) > slack * machine.memory:
+    if machine and (needed := host_memory(spec)) > slack * machine.memory:
         return f"needs about {needed / _GIB:.1f} GiB of main memory, and this machine has {machine.memory / _GIB:.1f}"
     return None
 
@@ -43,9 +49,9 @@ def _largest(options: range, fits: Callable[[int], bool]) -> int | None:
     return options[count - 1] if count else None
 
 
-def _advice(specs: list[RunSpec], config: Config, machine: Machine) -> str:
+def _advice(specs: list[RunSpec], settings: Estimating, machine: Machine | None) -> str:
     def fits(layers: int, length: int) -> bool:
-        return not any(_excess(_smaller(spec, layers, length), config, machine, 1 / _ERROR) for spec in specs)
+        return not any(_excess(_smaller(spec, layers, length), settings, machine, 1 / _ERROR) for spec in specs)
 
     layers = max(shape_of(spec).layers for spec in specs if least_memory(spec) is not None)
     length = max(spec.side.train.seq_len for spec in specs)
@@ -63,10 +69,13 @@ def _advice(specs: list[RunSpec], config: Config, machine: Machine) -> str:
     return f"The largest pair on this mesh that fits has {', or '.join(options)}."
 
 
-def misfit(baseline: RunSpec, candidate: RunSpec, config: Config, machine: Machine) -> str | None:
-    for side, spec in (("baseline", baseline), ("candidate", candidate)) if config.estimate.refuse else ():
+def misfit(baseline: RunSpec, candidate: RunSpec, settings: Estimating, machine: Machine | None) -> str | None:
+    """Why the pair cannot fit; None if it may. Where the machine is not known, only `estimate.device_gb` limits it."""
+    if not settings.refuse:
+        return None
+    for side, spec in (("baseline", baseline), ("candidate", candidate)):
         for segment in _chain(spec):
-            if excess := _excess(segment, config, machine, _ERROR):
-                advice = _advice([*_chain(baseline), *_chain(candidate)], config, machine)
+            if excess := _excess(segment, settings, machine, _ERROR):
+                advice = _advice([*_chain(baseline), *_chain(candidate)], settings, machine)
                 return f"The {side} {excess}. {advice} To run it all the same: estimate.refuse=false."
     return None

@@ -1,0 +1,36 @@
+"""The `plan` command."""
+
+import dataclasses
+
+from rich.console import Console
+
+from orchestrator.config.schema import Request
+from orchestrator.history import nights
+from orchestrator.history.goldens import Goldens
+from orchestrator.launchers.registry import launcher_for
+from orchestrator.plan.build import plan_request
+from orchestrator.plan.spec import Plan
+from orchestrator.report.plan_view import show_plan
+from orchestrator.store import output
+from orchestrator.store.folder import choose_folder, write_plan
+
+
+def as_requested(plan: Plan, request: Request) -> Plan:
+    """The plan with the request's name, history and goldens. A golden that is missing is refused."""
+    metadata = nights.launch_metadata(request, plan)
+    plan = dataclasses.replace(plan, name=request.name, program=request.program, metadata=metadata)
+    if metadata.golden.dir:
+        Goldens(plan).require_all()
+    return plan
+
+
+def plan_only(request: Request, console: Console) -> None:
+    launcher = launcher_for(request.config.launcher)
+    plan = as_requested(plan_request(request, launcher, fetch_weights=False), request)
+    folder = choose_folder(request)
+    with output.claim(folder, None):
+        write_plan(request, plan, folder)
+        show_plan(console, plan, folder, most_rows=None)
+        if preview := launcher.preview(plan, folder.resolve()):
+            console.print(preview, soft_wrap=True)
+    console.print("Nothing was started.")

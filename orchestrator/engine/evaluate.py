@@ -1,0 +1,112 @@
+"""The engine: plans points, obtains their runs, and judges their pairs."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.config.schema import Config, Point, Request
+from orchestrator.engine.hooks import Hooks
+from orchestrator.engine.progress import Progress
+from orchestrator.engine.result import Outcome, Result
+from orchestrator.engine.runner import Runner
+from orchestrator.engine.threads import one_thread
+from orchestrator.errors import UsageError
+from orchestrator.launchers import Launcher
+from orchestrator.launchers.registry import launcher_for
+from orchestrator.plan.build import plan_request
+from orchestrator.plan.machine import Machine
+from orchestrator.plan.spec import Plan
+from orchestrator.plan.stored import load_plan, save_plan
+from orchestrator.record import files
+from orchestrator.store import output
+from orchestrator.store.cache import Cache, default_cache_dir
+from orchestrator.store.keys import Keys
+
+_SILENT, _NO_HOOKS = Progress(), Hooks()
+_UNKNOWN_HARDWARE = Machine(cores=0, memory=0, gpus=())
+
+
+def _cache(config: Config) -> Cache | None:
+    if config.cache is False:
+        return None
+    folder = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
+    return Cache(folder, int(config.cache_max_gb * 2**30))
+
+
+def _identity(plan: Plan, keys: dict[str, str]) -> str:
+    """A digest that two launches share only if one may go on in the other's folder."""
+    judged = [(pair.name, pair.level, repr(pair.checks)) for pair in plan.pairs]
+    return files.digest([judged, keys, plan.launcher.name])
+
+
+def _take_over(plan: Plan, folder: Path, launcher: Launcher) -> bool:
+    """Whether jobs of the same launch are under way in the folder. An earlier result is removed."""
+    finished = (folder / output.RESULT).exists()
+    if finished and not all(run.spec.may_cache for run in plan.runs):
+        raise UsageError(
+            f"output_dir={folder} holds a result, which fresh runs would overwrite. "
+            "Choose another, or reuse its runs with cache=true."
+        )
+    for stale in (output.RESULT, output.REPORT, output.JUNIT, output.SUMMARY):
+        (folder / stale).unlink(missing_ok=True)
+    return not finished and launcher.under_way(folder)
+
+
+def _judge(
+    plan: Plan, folder: Path, outcomes: dict[str, Outcome], launcher: Launcher, hooks: Hooks, began: float
+) -> Result:
+    from orchestrator.engine.judging import judge_plan  # imports torch
+
+    plan.secrets().hide_in(launcher.own_logs(folder))
+    with one_thread():
+        pairs = judge_plan(plan, outcomes, hooks.review(plan, folder))
+        seconds = time.monotonic() - began
+        return hooks.conclude(Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=seconds))
+
+
+def evaluate(
+    points: Sequence[Point], folder: Path | None = None, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOOKS
+) -> Result | None:
+    """The judgement of each point, in order; None if the launcher detached, and left the rest to `finish`.
+
+    The keys of a whole launch, such as `launcher` and `cache`, are those of the first point. Calls with different
+    points need different folders, and share runs through the cache.
+    """
+    began, config = time.monotonic(), points[0].config
+    launcher = launcher_for(config.launcher)
+    request = Request(name="run", points=tuple(points), document={})
+    plan = hooks.amend(plan_request(request, launcher, fetch_weights=True))
+    launcher.check(plan)
+    with hooks.folder(plan, folder) as folder:
+        fingerprints = Keys(launcher.hardware or _UNKNOWN_HARDWARE)
+        keys = {run.folder: fingerprints.key(run.spec) for run in plan.runs}
+        with output.claim(folder, _identity(plan, keys)):
+            adopted = _take_over(plan, folder, launcher)
+            if not adopted:
+                hooks.write(plan, folder)
+                save_plan(folder, plan, keys)
+            progress.planned(plan, folder)
+            if launcher.hardware:
+                runner = Runner(plan, folder, keys, progress, _cache(config), fingerprints)
+            else:  # a key that does not tell the hardware cannot be trusted beyond this folder
+                runner = Runner(plan, folder, keys, progress)
+            with progress.running(plan):
+                try:
+                    jobs = runner.missing(keep_faults=adopted)
+                    ended = launcher.run(plan, jobs, folder.resolve(), runner, adopted=adopted)
+                finally:
+                    runner.trim_cache()
+            return _judge(plan, folder, runner.outcomes, launcher, hooks, began) if ended else None
+
+
+def finish(folder: Path, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOOKS) -> Result:
+    """The result of the launch that is stored in this folder, once the jobs that it left have ended."""
+    began, folder = time.monotonic(), folder.resolve()
+    plan, keys = load_plan(folder)
+    launcher = launcher_for(plan.launcher)
+    with output.hold(folder, waiting=lambda: progress.say("Waiting for the launcher that is at work in this folder.")):
+        runner = Runner(plan, folder, keys, progress)
+        with progress.running(plan):
+            if jobs := runner.missing(keep_faults=True):
+                launcher.collect(jobs, folder, runner)
+        return _judge(plan, folder, runner.outcomes, launcher, hooks, began)

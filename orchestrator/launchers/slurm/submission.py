@@ -1,0 +1,75 @@
+"""Writes a launch's batch scripts, says what they will cost, and submits or cancels what the driver does not."""
+
+import shutil
+from pathlib import Path
+
+from orchestrator.launchers.slurm import batches, job_files
+from orchestrator.launchers.slurm.freeze import freeze, secrets
+from orchestrator.launchers.slurm.ledger import Entry, Ledger, cancel_launch, live_jobs
+from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError
+from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.wording import plural
+
+
+def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path) -> list[batches.Batch]:
+    """The batches of these runs, each with its script written."""
+    launcher = plan.launcher
+    if launcher.in_allocation or not runs:
+        return []
+    found = batches.group(runs, launcher, launcher.array_limit or Slurm().array_limit())
+    for batch in found:
+        batches.write_batch(output, batch, launcher)
+    if launcher.detach:
+        batches.write_controller(output, launcher)
+    return found
+
+
+def _cost(plan: Plan, found: list[batches.Batch]) -> str:
+    hours, retries = batches.gpu_hours(found, plan.launcher), plan.launcher.retries
+    if hours is None:
+        return "GPU-hours with no bound, since there is no time limit"
+    if hours and retries:
+        return f"at most {hours:,.4g} GPU-hours ({hours * (retries + 1):,.4g} if every run needs all its retries)"
+    return f"at most {hours:,.4g} GPU-hours"
+
+
+def describe(plan: Plan, found: list[batches.Batch], output: Path) -> str:
+    if plan.launcher.in_allocation:
+        return "SLURM: every run is a step of this allocation"
+    jobs = plural(sum(len(batch.jobs) for batch in found), "job")
+    scripts = plural(len(found), "script") + (" and a controller" if plan.launcher.detach else "")
+    return f"SLURM: {jobs} in {scripts}, {_cost(plan, found)}: {output / job_files.HOME}"
+
+
+def cancel(output: Path) -> int:
+    """The number of jobs that were cancelled."""
+    try:
+        return cancel_launch(output, Slurm())
+    except SlurmError as error:
+        raise OSError(f"the jobs of {output} could not be cancelled: {error}") from None
+
+
+def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches.Batch]:
+    """The batches of the missing runs, ready to be submitted from a folder that holds nothing of earlier jobs."""
+    if (output / job_files.CANCELLED).exists():
+        cancel(output)  # an earlier scancel may have failed, and its jobs would take the new scripts for their own
+    shutil.rmtree(output / job_files.HOME, ignore_errors=True)
+    (output / job_files.JOB_LOGS).mkdir(parents=True)
+    for run in missing:
+        (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
+        shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)
+    freeze(plan, output)
+    found = write_scripts(plan, missing, output)
+    if not plan.launcher.in_allocation:
+        Ledger([Entry(batch) for batch in found]).save(output)
+    return found
+
+
+def submit_controller(plan: Plan, output: Path) -> str:
+    """The id of the controller's job, which is submitted unless it is there already."""
+    slurm, script = Slurm(secrets(plan)), output / job_files.CONTROLLER
+    try:
+        waiting = (queued.job for queued in live_jobs(output, slurm) if queued.script == str(script))
+        return next(waiting, None) or slurm.submit(script)
+    except SlurmError as error:
+        raise OSError(f"the controller job was not accepted: {error}") from None
