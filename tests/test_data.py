@@ -1,6 +1,8 @@
 import codecs
 import json
+import random
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -9,10 +11,12 @@ from hypothesis import strategies as st
 from orchestrator.errors import UsageError
 from orchestrator.plan.inputs.documents import read_documents
 from orchestrator.plan.write import write_run
+from orchestrator.record import files
 from tests.support import ROOT, plan_for, setting
 
 sys.path.insert(0, str(ROOT / "recipes"))
-from lm_data import IGNORED, build_rows
+import lm_data
+from lm_data import IGNORED, LazyRows, build_rows
 
 TEXT = "The first line, café.\nAnd a second.\n"
 
@@ -24,10 +28,10 @@ def read(path, content, rows=100):
     ]
 
 
-def rows_for(folder, *overrides):
+def rows_for(folder, *overrides, build=build_rows):
     run = plan_for("+experiment=cp_equivalence", *overrides).runs[0]
     write_run(run, folder)
-    return build_rows(run.spec.settings, folder / run.folder)
+    return build(run.spec.settings, folder / run.folder)
 
 
 @pytest.mark.parametrize(
@@ -93,3 +97,73 @@ def test_rows_are_padded_on_either_side_or_packed(tmp_path):
     assert rows_for(tmp_path, *small)[0]["labels"].tolist() == [IGNORED, IGNORED, 99, 257, *[IGNORED] * 4]
     assert rows_for(tmp_path, *small, "data.padding=left")[0]["attention_mask"].tolist() == [0] * 4 + [1] * 4
     assert rows_for(tmp_path, *small, "data.packing=true")[0]["position_ids"].tolist() == [0, 1, 2, 3] * 2
+
+
+def lazy_rows_for(folder, *overrides):
+    return rows_for(folder, *overrides, build=LazyRows)
+
+
+def digest(rows):
+    return files.digest([{name: values.tolist() for name, values in row.items()} for row in rows])[:16]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "from_file", "released"),
+    [
+        ([], False, "65f9b0ae369518c0"),
+        (["data.packing=true", "train.seed=3"], False, "0428508660a00f1b"),
+        (["data.padding=left", "data.rows=40"], False, "e5b643d1d685d52d"),
+        (["train.steps=300", "train.seq_len=8"], True, "f94b1d3b41a10cae"),
+        (["data.packing=true", "data.rows=24"], True, "b1d25804daad6713"),
+    ],
+)
+def test_rows_are_those_of_the_first_release_in_whatever_order_they_are_read(tmp_path, overrides, from_file, released):
+    (tmp_path / "a.txt").write_text(TEXT + "Third.\n")
+    rows = lazy_rows_for(tmp_path, *overrides, *([setting("data.path", tmp_path / "a.txt")] if from_file else []))
+    order = random.Random(0).sample(range(len(rows)), len(rows))
+    found = {index: rows[index] for index in order}
+    assert digest(found[index] for index in range(len(rows))) == digest(rows) == released
+    assert digest(rows[-3:]) == digest([found[len(rows) - 3], rows[-2], rows[-1]])
+
+
+def test_a_long_run_makes_only_the_rows_that_it_reads(tmp_path, monkeypatch):
+    run = plan_for("+experiment=cp_equivalence", "train.steps=1000000", "train.global_batch=8").runs[0]
+    first = digest(rows_for(tmp_path)[8:16])
+    encode, sentences = lm_data.Tokenizer(None).encode, iter(range(100))
+
+    class Rationed(lm_data.Tokenizer):
+        def __init__(self, folder):
+            self.pad, self.end = 256, 257
+            self.encode = lambda text: (next(sentences), encode(text))[1]
+
+    monkeypatch.setattr(lm_data, "Tokenizer", Rationed)
+    rows = build_rows(run.spec.settings, tmp_path)
+    assert len(rows) == 8_000_000
+    assert digest(rows[index] for index in lm_data.batch_indices(run.spec.settings, len(rows), 8)) == first
+
+
+def test_rows_that_were_read_take_no_memory(tmp_path):
+    rows = lazy_rows_for(tmp_path, "train.steps=1000000")
+    tracemalloc.start()
+    rows[3000]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 50_000
+
+
+def test_a_copy_of_a_recipe_can_change_a_small_epoch_in_place(tmp_path):
+    rows = rows_for(tmp_path)
+    rows[0]["labels"][:] = 7
+    rows.reverse()
+    assert set(rows[-1]["labels"].tolist()) == {7}
+
+
+def test_a_step_with_nothing_to_learn_is_named_when_it_is_reached(tmp_path):
+    lines = [{"text": "abc"}] * 3 + [{"prompt": "a long prompt", "completion": "b"}] * 3
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    rows = lazy_rows_for(
+        tmp_path, setting("data.path", tmp_path / "a.jsonl"), "train.seq_len=8", "train.global_batch=2"
+    )
+    assert len(rows[:4] + rows[:4]) == 8
+    with pytest.raises(ValueError, match="Step 3 has no token to learn"):
+        rows[5]
