@@ -94,6 +94,7 @@ class Train(Section):
 @dataclass(frozen=True, kw_only=True)
 class Model(Section):
     path: Text | None = None
+    revision: Text | None = None
     config: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
     attention: Annotated[

@@ -1,6 +1,5 @@
 """A model's config and files, read without transformers."""
 
-import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from typing import Any
 from orchestrator.config.side import Model
 from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.inputs.architecture import Architecture
+from orchestrator.plan.inputs.weights import check_weights
 from orchestrator.textfile import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _DROPOUT = re.compile(r"dropout$|dropout_prob$|dropout_rate$|pdrop$|jitter_noise$")
 _COMMON_FIELDS = {
     "head_dim": None,
@@ -46,45 +45,33 @@ class ModelSource:
         return {key: value for key, value in self.config.items() if _DROPOUT.search(key) and value}
 
 
-def _download(repository: str, *, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    def fetch(*patterns: str) -> Path:
-        ignored = ["*/*"]  # other formats of the same model
-        return Path(snapshot_download(repository, allow_patterns=list(patterns), ignore_patterns=ignored))
-
-    try:
-        with disable_progress_bars():
-            folder = fetch("*.json", "*.txt", "*.model")
-        for pattern in _WEIGHT_FILES if weights else ():
-            # A bar is worth showing only for a real download.
-            with disable_progress_bars() if any(folder.glob(pattern)) else contextlib.nullcontext():
-                if any(fetch(pattern).glob(pattern)):
-                    break
-    except Exception as error:  # the hub client raises a different type for each of many causes
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise UsageError(
-            f"model.path={repository}: no such folder, and the Hugging Face hub did not serve it ({reason}). "
-            "Check the name, or download the model and give its folder."
-        ) from None
-    return folder
-
-
-def find_model_folder(path: str, *, weights: bool) -> Path:
+def find_model_folder(path: str, revision: str | None = None, *, weights: bool) -> Path:
     """The folder of a model, which is downloaded if `path` is a hub id. `weights` says whether they are needed now."""
     folder = Path(path).expanduser()
     if folder.name == "config.json" and folder.is_file():
         folder = folder.parent
-    if not folder.is_dir():
-        if folder.exists() or not re.fullmatch(r"\w[\w.\-]*(/\w[\w.\-]*)?", path):
-            raise UsageError(f"model.path={path}: no such folder. Give a folder with a config.json, or a hub id.")
-        folder = _download(path, weights=weights)
+    if folder.is_dir():
+        if revision:
+            raise UsageError(f"model.revision is for a model on the hub, and {path} is a folder. Leave it out.")
+    elif folder.exists() or not re.fullmatch(r"\w[\w.\-]*(/\w[\w.\-]*)?", path):
+        raise UsageError(f"model.path={path}: no such folder. Give a folder with a config.json, or a hub id.")
+    else:
+        from orchestrator.plan.inputs.hub import download  # the hub's client is slow to import
+
+        folder = download(path, revision, weights=weights)
     if not (folder / "config.json").is_file():
         raise UsageError(f"model.path={path}: there is no config.json in it.")
-    if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-        raise UsageError(f"model.path={path}: there are no weights in it ({' or '.join(_WEIGHT_FILES)}).")
+    if weights:
+        check_weights(folder, path)
     return folder.resolve()
+
+
+def remote_class(config: dict[str, Any]) -> str | None:
+    """The class in the model's own code that its config names in `auto_map`, if there is one."""
+    classes = config.get("auto_map")
+    if not isinstance(classes, dict):
+        return None
+    return classes.get("AutoModelForCausalLM") or classes.get("AutoModel") or classes.get("AutoConfig")
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.inputs.architecture import Architecture, find_architecture
 from orchestrator.plan.inputs.documents import Documents, read_documents
 from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
-from orchestrator.plan.inputs.model import ModelSource, find_model_folder, read_config, resolve_model
+from orchestrator.plan.inputs.model import ModelSource, find_model_folder, read_config, remote_class, resolve_model
 from orchestrator.plan.inputs.own_config import described_by, read_own_config
 from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.spec import Script, matters_to_script
@@ -119,6 +119,17 @@ class InputReader:
         self._own_config = functools.cache(read_own_config)
         self._documents = functools.cache(read_documents)
 
+    def _architecture_of(self, interpreter: Interpreter, config: dict[str, Any]) -> Architecture:
+        try:
+            return self._architecture(interpreter, config.get("model_type"))
+        except UsageError as error:
+            if name := remote_class(config):
+                raise UsageError(
+                    f"{error} The model brings code of its own ({name}, in auto_map), which the built-in recipes do "
+                    "not run. Load it in a script of your own (recipe=script)."
+                ) from None
+            raise
+
     def read(self, side: Side, stated: frozenset[str]) -> Inputs:
         typed, own_config = side.recipe.path, None
         if side.recipe.name == "script" and side.recipe.accelerate_config:
@@ -132,14 +143,16 @@ class InputReader:
         search = tuple((name, value) for name, value in side.env.items() if name.startswith("PYTHON"))
         interpreter = self._interpreter(side.python, search)
         _check_recipe(side, interpreter)
+        if side.model.revision and not side.model.path:
+            raise UsageError("model.revision is for a built-in recipe's model on the hub. Set model.path to its id.")
         if side.recipe.name == "script":
             asked = sorted(filter(matters_to_script, stated))
             script = Script(os.path.expanduser(str(typed)), asked, own_config)  # noqa: PTH111
             side = dataclasses.replace(side, model=dataclasses.replace(side.model, config={}))
             return Inputs(side, interpreter, ModelSource(None, None, {}), script=script)
-        folder = self._folder(side.model.path) if side.model.path else None
+        folder = self._folder(side.model.path, side.model.revision) if side.model.path else None
         config = self._config(folder) if folder else side.model.config
-        architecture = self._architecture(interpreter, (config | side.model.overrides).get("model_type"))
+        architecture = self._architecture_of(interpreter, config | side.model.overrides)
         model = resolve_model(side.model, folder, config, architecture)
         documents = None
         if side.data.path:
