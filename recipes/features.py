@@ -32,6 +32,8 @@ def convert_to_fp8(model: Any, settings: dict[str, Any]) -> None:
     config = dataclasses.replace(
         Float8LinearConfig.from_recipe_name(layout["fp8_scaling"]),
         emulate=not has_kernels,
+        # The kernels need an inner dimension that 16 divides. In a weight's gradient, that is the number of tokens.
+        pad_inner_dim=has_kernels,
         enable_fsdp_float8_all_gather=layout["fp8_all_gather"],
     )
 
@@ -61,5 +63,7 @@ def precision_policy(settings: dict[str, Any]) -> MixedPrecision | MixedPrecisio
 def set_timeouts(settings: dict[str, Any]) -> None:
     """On every group, because those of a mesh do not take the first one's."""
     if seconds := settings["side"]["train"]["process_group_timeout"]:
-        for group in dist.distributed_c10d._world.pg_map:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+        c10d: Any = dist.distributed_c10d
+        set_timeout = getattr(dist, "set_timeout", None) or c10d._set_pg_timeout  # public since torch 2.14
+        for group in c10d._world.pg_map:
+            set_timeout(timedelta(seconds=seconds), group)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.deterministic
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,29 @@ def barrier() -> None:
         dist.barrier()
 
 
+def _repeat_grouped_heads() -> None:
+    """Makes transformers give attention as many key/value heads as query heads."""
+    from transformers.integrations import sdpa_attention
+
+    sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
+
+
+def _has_flash_attention(precision: str) -> bool:
+    return precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def configure_cuda(settings: dict[str, Any]) -> None:
+    """Sets what the recipes need on a GPU, for the whole process."""
+    if not torch.are_deterministic_algorithms_enabled():  # a strict mode that is on already stays strict
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    # Deterministic mode would write to every `torch.empty`, and so put an empty model whole in main memory.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    side = settings["side"]
+    # Without flash attention, grouped heads fall to the math kernel, which ring attention cannot run.
+    if side["parallelism"]["cp"] > 1 and not _has_flash_attention(side["train"]["precision"]):
+        _repeat_grouped_heads()
+
+
 def begin() -> Job:
     parser = argparse.ArgumentParser()
     for name in ("--settings", "--loss-file", "--output-dir"):
@@ -54,5 +78,5 @@ def begin() -> Job:
     options = parser.parse_args()
     settings = json.loads(options.settings.read_text(encoding="utf-8"))
     if settings["device"] == "cuda":
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        configure_cuda(settings)
     return Job(settings, options.settings.parent, options.output_dir, options.loss_file)

@@ -1,15 +1,15 @@
 """A causal language model that starts from the same weights whatever the layout."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import mlp  # noqa: F401 (registers itself with transformers)
 import torch
+from lm_releases import DTYPE_ARGUMENT, no_init_weights, tied_weights
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
-from transformers.initialization import no_init_weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,11 +30,11 @@ def _config(settings: dict[str, Any]) -> Any:
 
 def _options(settings: dict[str, Any]) -> dict[str, Any]:
     model = settings["side"]["model"]
-    return {"dtype": DTYPES[model["dtype"]], "attn_implementation": model["attention"]}
+    return {DTYPE_ARGUMENT: DTYPES[model["dtype"]], "attn_implementation": model["attention"]}
 
 
-def load_model(settings: dict[str, Any], distributed: DistributedConfig | None = None) -> Any:
-    """With `distributed`, each rank reads only its own share of a checkpoint."""
+def load_model(settings: dict[str, Any], distributed: Any = None) -> Any:
+    """The model. With a `DistributedConfig`, each rank reads only its own share of a checkpoint."""
     config, folder, weights = _config(settings), settings["model"]["folder"], None
     if folder is None:
         torch.manual_seed(settings["side"]["train"]["seed"])
@@ -42,12 +42,13 @@ def load_model(settings: dict[str, Any], distributed: DistributedConfig | None =
         if distributed is None:
             return model
         weights = {name: tensor.as_subclass(_CutByCopying) for name, tensor in model.state_dict().items()}
+    sharding = {"distributed_config": distributed} if distributed else {}
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         folder,
         config=config,
         state_dict=weights,
-        distributed_config=distributed,
         output_loading_info=True,
+        **sharding,
         **_options(settings),
     )
     if report["missing_keys"]:
@@ -63,11 +64,21 @@ def empty_model(settings: dict[str, Any]) -> Any:
     return model
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers would read. A folder may also hold variants, or older shards."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if index.is_file():
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    return []
+
+
 def mapped_weights(settings: dict[str, Any], model: Any) -> dict[str, torch.Tensor]:
     """The checkpoint's tensors, left on disk until a part is read. One that transformers must convert is read whole."""
-    files = sorted(Path(settings["model"]["folder"]).glob("model*.safetensors"))
+    files = _weight_files(Path(settings["model"]["folder"]))
     found = {name: tensor for file in files for name, tensor in load_file(file).items()}
-    found = {tied: found[source] for tied, source in model.all_tied_weights_keys.items() if source in found} | found
+    found = {tied: found[source] for tied, source in tied_weights(model).items() if source in found} | found
     fits = all(name in found and found[name].shape == tensor.shape for name, tensor in model.state_dict().items())
     return found if fits else load_model(settings).state_dict()
 

@@ -9,16 +9,15 @@ import features
 import loop_checkpoint
 import torch
 import torch.distributed as dist
-from accelerate import ParallelismConfig, PartialState
+from accelerate import PartialState
 from job import Job, begin
-from lm_data import IGNORED, Row, build_rows, epoch_order
+from lm_data import IGNORED, Row, batch_indices, build_rows
 from lm_model import DTYPES, empty_model, fill_shards, load_model, mapped_weights
 from loop_audit import Audit
 from loop_sharding import distribute
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import context_parallel, implicit_replication
-from torch.distributed.tensor.experimental._attention import set_rotate_method
 from transformers import get_linear_schedule_with_warmup
 
 
@@ -28,10 +27,9 @@ class Loop:
         self.train, self.layout = side["train"], side["parallelism"]
         self.state = PartialState(cpu=self.settings["device"] == "cpu")
         self.device = torch.device("cpu") if self.settings["device"] == "cpu" else self.state.device
-        self.mesh: Any = (
-            ParallelismConfig().build_device_mesh(self.device.type) if self.state.num_processes > 1 else None
-        )
+        self.mesh = self._build_mesh()
         self.rows, self.position = build_rows(self.settings, job.folder), 0
+        self._rows_at = functools.lru_cache(maxsize=1)(self._read_rows)
         self._syncing = True
         self.model = self._build_model()
         self.optimizers = self._build_optimizers()
@@ -40,8 +38,18 @@ class Loop:
         ]
         features.set_timeouts(self.settings)
         if self.layout["cp"] > 1:
+            from torch.distributed.tensor.experimental._attention import set_rotate_method
+
             set_rotate_method(self.layout["cp_comm"])
         torch.manual_seed(self.train["seed"])
+
+    def _build_mesh(self) -> Any:
+        """None for plain replicas, which therefore run on an accelerate that has no meshes."""
+        if self.state.num_processes == self.layout["dp_replicate"]:
+            return None
+        from accelerate import ParallelismConfig
+
+        return ParallelismConfig().build_device_mesh(self.device.type)
 
     def _build_model(self) -> Any:
         sharded = self.layout["dp_shard"] * self.layout["cp"] * self.layout["tp"] > 1
@@ -71,12 +79,11 @@ class Loop:
             optimizer.step()
         optimizer.zero_grad()
 
+    def _read_rows(self, position: int) -> list[Row]:
+        return [self.rows[index] for index in batch_indices(self.settings, len(self.rows), position)]
+
     def _global_batch(self) -> list[Row]:
-        epoch, start = divmod(self.position, len(self.rows))
-        return [
-            self.rows[index]
-            for index in epoch_order(self.settings, len(self.rows), epoch)[start : start + self.train["global_batch"]]
-        ]
+        return self._rows_at(self.position)
 
     def micro_batches(self) -> list[Row]:
         """This rank's, dealt out as the Trainer deals them."""

@@ -15,6 +15,11 @@ def _is_full(settings: dict[str, Any]) -> bool:
     return bool(settings["side"]["fsdp"]["state_dict_type"] == "full")
 
 
+def _alone(full: bool) -> dict[str, Any]:
+    """The argument by which a rank saves or loads a full state by itself. torch 2.6 lacks it."""
+    return {"no_dist": True} if full else {}
+
+
 def _generators(device: torch.device) -> dict[str, torch.Tensor]:
     return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {})
 
@@ -26,7 +31,7 @@ def save(folder: Path, loop: Any) -> None:
     weights, optimizer = get_state_dict(loop.model, loop.optimizers[0], options=options)
     if rank() == 0 or not full:
         state = {"model": weights, "optimizer": optimizer.get("state", {})}
-        dcp.save(state, checkpoint_id=folder, no_dist=full or not torch.distributed.is_initialized())
+        dcp.save(state, checkpoint_id=folder, **_alone(full))
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(_generators(loop.device), folder / f"generators-{rank()}.pt")
     if rank() == 0:
@@ -41,7 +46,7 @@ def load(folder: Path, loop: Any) -> None:
     options = StateDictOptions(full_state_dict=full)
     weights, optimizer = get_state_dict(loop.model, loop.optimizers[0], options=options)
     state: dict[str, Any] = {"model": weights, "optimizer": optimizer["state"]}
-    dcp.load(state, checkpoint_id=folder, no_dist=full or not torch.distributed.is_initialized())
+    dcp.load(state, checkpoint_id=folder, **_alone(full))
     optimizer["state"] = state["optimizer"]
     set_state_dict(
         loop.model, loop.optimizers[0], model_state_dict=state["model"], optim_state_dict=optimizer, options=options

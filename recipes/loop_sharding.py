@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from features import layer_classes, modules_of, precision_policy
 from lm_model import local
-from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -68,9 +67,11 @@ def _units(model: torch.nn.Module, fsdp: dict[str, Any]) -> list[str]:
     if fsdp["wrap"] == "class":
         return list(reversed(modules_of(model, fsdp["wrap_classes"] or layer_classes(model))))
     units: list[str] = []
+    if fsdp["wrap"] == "none":
+        return units
     uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
     taken = {identity for identity in uses if uses.count(identity) > 1}
-    for name, module in reversed(list(model.named_modules())[1:]) if fsdp["wrap"] == "size" else ():
+    for name, module in reversed(list(model.named_modules())[1:]):
         own = [parameter for parameter in module.parameters() if id(parameter) not in taken]
         if sum(map(torch.numel, own)) >= fsdp["wrap_min_params"] and not isinstance(module, torch.nn.ModuleList):
             units.append(name)
@@ -118,7 +119,11 @@ def _data_parallel(
     model.to(device)
     if layout["dp_replicate"] == 1:
         return model
-    return replicate(model, mesh=mesh["dp_replicate"]) if layout["tp"] > 1 else DistributedDataParallel(model)
+    if layout["tp"] == 1:
+        return DistributedDataParallel(model)
+    from torch.distributed._composable.replicate_with_fsdp import replicate  # which an older torch lacks
+
+    return replicate(model, mesh=mesh["dp_replicate"])
 
 
 def distribute(

@@ -10,16 +10,24 @@ import features
 import torch
 from job import Job, begin
 from lm_data import build_rows
-from lm_model import empty_model, fill_shards, load_model
+from lm_model import empty_model, fill_shards, load_model, mapped_weights
+from lm_releases import has_distributed_option
 from seal import refuse_to_save_over, seal, verify
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.distributed import DistributedConfig
+
+# torch starts from 2**16, at which a pretrained model's first steps overflow and are skipped.
+INITIAL_LOSS_SCALE = 2.0**10
 
 
-def sharded_by_transformers(settings: dict[str, Any]) -> DistributedConfig | None:
+def sharded_by_transformers(settings: dict[str, Any]) -> Any:
+    """The `DistributedConfig` for tp and ep, or None without them."""
     layout = settings["side"]["parallelism"]
     if layout["tp"] == layout["ep"] == 1:
         return None
+    from transformers.distributed import DistributedConfig
+
+    if not has_distributed_option("dp_replicate_size"):  # such a release shards along one axis only
+        return DistributedConfig(tp_size=settings["world_size"], enable_expert_parallel=layout["ep"] > 1)
     # With no dp_shard or tp ranks to spread the experts over, the ep ranks share a batch and all other weights.
     own_ranks = layout["dp_shard"] * layout["tp"] == 1
     return DistributedConfig(
@@ -49,7 +57,7 @@ def training_arguments(job: Job) -> TrainingArguments:
         "fp16": train["precision"] == "fp16",
         "use_cpu": settings["device"] == "cpu",
         "activation_checkpointing" if renamed else "gradient_checkpointing": checkpointing,
-        "train_sampling_strategy": "random" if settings["side"]["data"]["rows"] else "sequential",
+        "average_tokens_across_devices": True,  # which older releases leave off
         "data_seed": train["seed"],
         "remove_unused_columns": False,
         "logging_steps": 1,
@@ -59,11 +67,26 @@ def training_arguments(job: Job) -> TrainingArguments:
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
+    if hasattr(TrainingArguments, "train_sampling_strategy"):
+        chosen["train_sampling_strategy"] = "random" if settings["side"]["data"]["rows"] else "sequential"
     if train["optimizer"] == "sgd":
         chosen["optim"] = "sgd"
     if train["sync_each_micro_batch"]:
         chosen["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     return TrainingArguments(**chosen | train["args"])
+
+
+def _checkpoint_weights(settings: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The weights for a model that accelerate has sharded, of which this rank reads only its own share."""
+    layout = settings["side"]["parallelism"]
+    sizes = {"fsdp_size": layout["dp_shard"] * layout["cp"]}
+    if layout["dp_replicate"] > 1:
+        sizes["dp_replicate_size"] = layout["dp_replicate"]
+    if not all(map(has_distributed_option, sizes)):
+        return mapped_weights(settings, model)
+    from transformers.distributed import DistributedConfig
+
+    return load_model(settings, DistributedConfig(**sizes)).state_dict()
 
 
 class Schedule(TrainerCallback):
@@ -73,13 +96,10 @@ class Schedule(TrainerCallback):
         self.job, self.layer_classes, self.fill = job, features.layer_classes(model), fill
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
-        settings, layout = self.job.settings, self.job.settings["side"]["parallelism"]
+        settings = self.job.settings
         if self.fill:
-            shares = DistributedConfig(
-                dp_replicate_size=layout["dp_replicate"], fsdp_size=layout["dp_shard"] * layout["cp"]
-            )
             with torch.random.fork_rng(devices=[]):
-                fill_shards(model, load_model(settings, shares).state_dict())
+                fill_shards(model, _checkpoint_weights(settings, model))
         features.set_timeouts(settings)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
@@ -88,6 +108,25 @@ class Schedule(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.job.saves and state.global_step == self.job.settings["last_step"]:
             control.should_save = control.should_training_stop = True
+
+
+class SkippedSteps(TrainerCallback):
+    """Notes the steps whose gradients overflowed in fp16. The Trainer counts and logs them like any other."""
+
+    def __init__(self, scaler: torch.amp.GradScaler | None) -> None:
+        self.steps: set[int] = set()
+        self._scaler, self._scale = scaler, 1.0
+
+    def _current_scale(self) -> float:
+        return self._scaler.get_scale() if self._scaler else 1.0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._scale = self._current_scale()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Only the scale tells: accelerate does not notice that a fused optimizer has skipped a step."""
+        if self._current_scale() < self._scale:
+            self.steps.add(state.global_step)
 
 
 def build_trainer(job: Job) -> Trainer:
@@ -100,6 +139,10 @@ def build_trainer(job: Job) -> Trainer:
         features.convert_to_fp8(model, settings)
     schedule = Schedule(job, model, fill=empty and not job.resume_from)
     trainer = Trainer(model=model, args=arguments, train_dataset=build_rows(settings, job.folder), callbacks=[schedule])
+    if not (side["data"]["rows"] or hasattr(arguments, "train_sampling_strategy")):  # an older Trainer always shuffles
+        trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
+    if (scaler := trainer.accelerator.scaler) and scaler.is_enabled():
+        scaler.load_state_dict(scaler.state_dict() | {"scale": INITIAL_LOSS_SCALE})
     # accelerate's config has no keys for it.
     if trainer.is_fsdp_enabled and any(side["fsdp"]["mixed_precision"].values()):
         trainer.accelerator.state.fsdp_plugin.mixed_precision_policy = features.precision_policy(settings)
@@ -114,11 +157,15 @@ def main() -> None:
     if job.resume_from:
         verify(job.resume_from, job.settings)
         resume = str(job.resume_from / f"checkpoint-{first - 1}")
+    skipped = SkippedSteps(trainer.accelerator.scaler)
+    trainer.add_callback(skipped)
     trainer.train(resume_from_checkpoint=resume)
     if job.saves:
         seal(job.save_to, job.settings)
-    steps = [row for row in trainer.state.log_history if "loss" in row and row["step"] >= first]
-    job.finish([{"loss": row["loss"], "grad_norm": row["grad_norm"]} for row in steps])
+    logged = [row for row in trainer.state.log_history if "loss" in row and row["step"] >= first]
+    steps = [row for row in logged if row["step"] not in skipped.steps]
+    # An older Trainer logs no norm unless it clips.
+    job.finish([{key: row[key] for key in ("loss", "grad_norm") if key in row} for row in steps])
 
 
 if __name__ == "__main__":

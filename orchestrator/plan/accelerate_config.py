@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orchestrator.plan import versions
 from orchestrator.plan.spec import RunSpec
 
 _WRAP = {"class": "TRANSFORMER_BASED_WRAP", "size": "SIZE_BASED_WRAP", "none": "NO_WRAP"}
@@ -38,10 +39,21 @@ def _parallelism(spec: RunSpec) -> dict[str, Any]:
     return {f"parallelism_config_{key}": value for key, value in (sizes | comm).items()}
 
 
+def _takes_mesh(spec: RunSpec) -> bool:
+    """The Trainer takes one only with FSDP2."""
+    return spec.side.recipe.name == "loop" or (spec.accelerate_fsdp and spec.side.fsdp.version == 2)
+
+
+def _distributed_type(spec: RunSpec) -> str:
+    """MULTI_GPU is also right for CPU ranks: it is what sends `accelerate launch` through torchrun."""
+    if spec.accelerate_fsdp:
+        return "FSDP"
+    return "MULTI_GPU" if spec.world_size > 1 else "NO"
+
+
 def accelerate_config(spec: RunSpec) -> dict[str, Any]:
     precision = spec.side.train.precision
-    # MULTI_GPU is also right for CPU ranks: it is what sends `accelerate launch` through torchrun.
-    kind = "FSDP" if spec.accelerate_fsdp else "MULTI_GPU" if spec.world_size > 1 else "NO"
+    kind = _distributed_type(spec)
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": kind,
@@ -60,9 +72,6 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
         config["dynamo_config"] = {"dynamo_backend": spec.side.train.compile_backend.upper()}
     if spec.accelerate_fsdp:
         config["fsdp_config"] = _fsdp(spec)
-    # The Trainer takes a mesh only with FSDP2.
-    if spec.world_size > 1 and (
-        spec.side.recipe.name == "loop" or (spec.accelerate_fsdp and spec.side.fsdp.version == 2)
-    ):
+    if spec.world_size > 1 and _takes_mesh(spec) and versions.has(spec.interpreter, versions.MESH):
         config["parallelism_config"] = _parallelism(spec)
     return config

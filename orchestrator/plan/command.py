@@ -14,6 +14,9 @@ _INHERITED = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|MPI_LOCAL(NRANKS|RANKID)"
     r"|TWINRUN_(LAUNCH|RUN|FINGERPRINTED.*)"
 )
+_LAUNCH_WITHOUT_SAFE_PATH = (
+    "import sys; sys.path[:] = filter(None, sys.path); from accelerate.commands.launch import main; main()"
+)
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -40,12 +43,18 @@ def run_variables(spec: RunSpec) -> dict[str, str]:
     }
     if spec.device == "cpu":
         variables |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    else:
+        # TF32 rounds fp32 products to 10 bits, and only in the kernels that a side happens to get.
+        variables["NVIDIA_TF32_OVERRIDE"] = "0"
     if spec.script and not spec.side.recipe.trackers:
         variables |= _TRACKERS_OFF
     return variables | spec.side.env
 
 
 def accelerate_launch(spec: RunSpec) -> list[str]:
+    """The command that starts accelerate's launcher, with the working folder kept out of its `sys.path`."""
+    if spec.interpreter.release("python") < (3, 11):
+        return [spec.interpreter.executable, "-c", _LAUNCH_WITHOUT_SAFE_PATH]
     return [spec.interpreter.executable, "-P", "-m", "accelerate.commands.launch"]
 
 

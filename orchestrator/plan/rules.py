@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.side import Side
 from orchestrator.errors import suggest
-from orchestrator.plan import recipe_rules
+from orchestrator.plan import recipe_rules, versions
 from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.layout import fsdp_impossibilities
 from orchestrator.plan.spec import RunSpec
@@ -81,6 +81,8 @@ def _options(spec: RunSpec) -> Iterator[str]:
         (layout.tp_layers is not None, "parallelism.tp_layers", layout.tp > 1, "parallelism.tp above 1"),
         (fp8_options, "An fp8 option", layout.fp8, "parallelism.fp8=true"),
         (layout.fp8, "parallelism.fp8", layout.tp * layout.ep == 1, "tp=1 and ep=1"),
+        # The Trainer would clip gradients that lie on several meshes without unscaling them.
+        (train.precision == "fp16", "train.precision=fp16", layout.tp * layout.ep == 1, "tp=1 and ep=1. Use bf16"),
         (layout.fp8_all_gather, "parallelism.fp8_all_gather", side.fsdp.version == 2, "fsdp.version=2"),
         (layout.fp8_all_gather, "parallelism.fp8_all_gather", layout.fp8_scaling == "tensorwise", "tensorwise scaling"),
         (layout.fp8_all_gather, "parallelism.fp8_all_gather", layout.dp_shard * layout.cp > 1, "dp_shard above 1"),
@@ -141,3 +143,4 @@ def layout_impossibilities(spec: RunSpec) -> Iterator[str]:
 def impossibilities(spec: RunSpec) -> Iterator[str]:
     yield from layout_impossibilities(spec)
     yield from _data(spec)
+    yield from versions.lacks(spec)

@@ -84,8 +84,11 @@ def read_json(path: Path) -> Any:
 
 
 def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    sha256 = hashlib.sha256()
+    with path.open("rb") as file:  # not `hashlib.file_digest`, which a rank's Python 3.10 lacks
+        while chunk := file.read(2**20):
+            sha256.update(chunk)
+    return sha256.hexdigest()
 
 
 def digest(value: Any) -> str:

@@ -18,6 +18,7 @@ import traceback
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from orchestrator.record import files
 from orchestrator.worker.rank import run_rank
 
 # What a rank would import at start, or lazily inside its first step.
@@ -58,12 +59,25 @@ def _reseed() -> None:
 def _host_store(listener: socket.socket) -> Any:
     """Rank 0 hosts the rendezvous store, as torchrun's agent does. Its port listens before any rank exists,
     so no rank has to wait and try again."""
-    from torch.distributed import TCPStore
+    import torch.distributed
 
     host, port = listener.getsockname()
     if os.environ.get("RANK") != "0":
         return listener.close()
-    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return torch.distributed.TCPStore(
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.11",  # an older torch's libuv server takes no socket that listens already
+    )
+
+
+def _log_exception(log: Path) -> None:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a", encoding="utf-8") as file:
+        traceback.print_exc(file=file)
 
 
 def _become_rank(
@@ -84,7 +98,7 @@ def _become_rank(
         sys.stdout.flush()
         sys.stderr.flush()
     except Exception:
-        traceback.print_exc()
+        _log_exception(Path(request["folder"]) / files.rank_log(int(environment.get("RANK", 0))))
     finally:
         os._exit(code)
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,15 +14,22 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 
 _QUERY = """
-import importlib.util, json, sys, sysconfig
+import sys
+sys.path[:] = filter(None, sys.path)  # without the working folder
+import importlib.util, json, sysconfig
 specs = {name: importlib.util.find_spec(name) for name in ("torch", "transformers", "accelerate", "torchao")}
 print(json.dumps({
     "version": sys.version,
-    "path": [entry for entry in sys.path if entry],
+    "path": sys.path,
     "stdlib": sysconfig.get_path("stdlib"),
     "packages": {name: spec.origin for name, spec in specs.items() if spec and spec.origin},
 }))
 """
+
+
+@functools.lru_cache(maxsize=32)
+def _read_source(path: Path) -> str:
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +48,23 @@ class Interpreter:
 
     def _source(self, package: str, file: str) -> Path:
         return Path(self.packages[package]).parent / file
+
+    def mentions(self, file: str, name: str) -> bool:
+        """Whether a library has this source file, such as `torch/version.py`, with this name in it."""
+        package, _, inside = file.partition("/")
+        return package in self.packages and name in _read_source(self._source(package, inside))
+
+    def version_of(self, library: str) -> str:
+        """The version that the code itself states, since a checkout may hide an installed release. May be empty."""
+        if library in self.packages:
+            source = _read_source(self._source(library, "version.py" if library == "torch" else "__init__.py"))
+            if stated := re.search(r"""^__version__ = ["'](.+?)["']""", source, re.MULTILINE):
+                return stated[1]
+        return self.versions.get(library, "")
+
+    def release(self, library: str) -> tuple[int, ...]:
+        """The major and minor version of a library, or of `python`. Empty if it is not known."""
+        return tuple(map(int, re.findall(r"\d+", self.version_of(library))[:2]))
 
     @functools.cached_property
     def has_cuda(self) -> bool:
@@ -68,8 +93,8 @@ def inspect_interpreter(python: str | None, env: tuple[tuple[str, str], ...]) ->
     executable = str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
     try:
         answer = subprocess.run(
-            [executable, "-P", "-c", _QUERY], env=os.environ | dict(env), capture_output=True, timeout=60, check=True
+            [executable, "-c", _QUERY], env=os.environ | dict(env), capture_output=True, timeout=60, check=True
         )
         return Interpreter(executable, **json.loads(answer.stdout.splitlines()[-1]))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
-        raise UsageError(f"python={executable}: this does not run as Python 3.11 or later.") from None
+        raise UsageError(f"python={executable}: this does not run as Python 3.10 or later.") from None

@@ -4,8 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.worker.patches import around, find
+import torch
+
+from orchestrator.worker.patches import around, exists, find
 from orchestrator.worker.patches.imports import when_imported
+
+_AFTER_TORCHS_OWN = 1000  # a priority among the ways to restore a storage
 
 
 def _promote_to_fsdp(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
@@ -41,13 +45,20 @@ def _use_cpu(original: Callable[..., None], arguments: Any) -> None:
     original(arguments)
 
 
+def _restore_on_cpu(storage: Any, location: str) -> Any:
+    """An older Trainer loads a checkpoint to accelerate's device, `cpu:0`, which `torch.load` does not know."""
+    return storage if location.startswith("cpu:") else None
+
+
 def _patch_accelerate() -> None:
     around("accelerate.state", "AcceleratorState.__init__", _promote_to_fsdp)
-    around("accelerate.parallelism_config", "ParallelismConfig._validate_accelerator", _accept_cpu_ranks)
+    if exists("accelerate.parallelism_config"):
+        around("accelerate.parallelism_config", "ParallelismConfig._validate_accelerator", _accept_cpu_ranks)
 
 
 def install() -> None:
     os.environ["ACCELERATE_USE_CPU"] = "true"
+    torch.serialization.register_package(_AFTER_TORCHS_OWN, lambda storage: None, _restore_on_cpu)
     when_imported("accelerate", _patch_accelerate)
     arguments = "transformers.training_args"
     when_imported(arguments, lambda: around(arguments, "TrainingArguments.__post_init__", _use_cpu))

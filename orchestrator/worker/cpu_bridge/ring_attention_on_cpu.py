@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from orchestrator.worker.patches import find
+from orchestrator.worker.patches import exists, find
 from orchestrator.worker.patches.ring_attention import MODULE
 
 _SEQUENCE = 2
@@ -30,6 +30,8 @@ def _backward(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[D
 
 
 def install() -> None:
+    if not exists(MODULE):
+        return
     handlers = find(MODULE, "custom_ops")
     handlers[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default] = _forward
     handlers[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = _backward

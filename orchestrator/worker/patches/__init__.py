@@ -1,7 +1,7 @@
 """Every use of another library's private API, one module for each."""
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +17,14 @@ def find(module: str, attribute: str = "") -> Any:
             f"twinrun needs {module}.{attribute}, which {library} {version} does not have. "
             f"Install the version of {library} that is pinned in twinrun's constraints.txt."
         ) from error
+
+
+def exists(module: str) -> bool:
+    """Whether the installed version of a library has this module."""
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # it lacks a package above the module
+        return False
 
 
 def around(module: str, attribute: str, wrapper: Callable[..., Any]) -> None:

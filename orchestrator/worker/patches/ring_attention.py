@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.worker.patches import around, find
+from orchestrator.worker.patches import around, exists, find
 
 MODULE = "torch.distributed.tensor.experimental._context_parallel._attention"
 
@@ -19,6 +19,8 @@ class SequenceShard:
 
 def watch(on_split: Callable[[SequenceShard], None], on_ring: Callable[[int, str], None]) -> None:
     """`on_ring` gets the size of the ring and how keys and values travel around it."""
+    if not exists(MODULE):  # cp is refused on such a torch when the run is planned
+        return
 
     def split(
         original: Callable[..., Any], mesh: Any, buffers: Any, buffer_seq_dims: Any, *args: Any, **kwargs: Any
