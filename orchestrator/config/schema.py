@@ -68,6 +68,7 @@ class _AnyLauncherKeys(Section):
 class LocalKeys(Section):
     cores: Size | None = None
     memory_gb: Positive | None = None
+    share_gpus: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,54 +1,38 @@
 """The cores, memory and GPUs that a local launch may use."""
 
 import contextlib
+import dataclasses
 import os
-import re
-import subprocess
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from orchestrator.config.schema import LauncherConfig
-
-
-@dataclass(frozen=True)
-class Gpu:
-    id: str  # as CUDA_VISIBLE_DEVICES takes it
-    description: str
-    memory: int = 0  # where the driver tells
+from orchestrator.plan.gpus import BrokenDriver, Driver, Gpu, find_gpus
 
 
 @dataclass(frozen=True)
 class Machine:
     cores: int
     memory: int
-    gpus: tuple[Gpu, ...]
+    gpus: tuple[Gpu, ...]  # those that runs get: free, and all of one model
+    unused_gpus: tuple[Gpu, ...] = ()  # busy, or of another model
+    driver: Driver | None = None
+    driver_error: str | None = None
 
 
-def _gpu(name: str, description: str) -> Gpu:
-    """A MIG slice has less than its card's memory."""
-    size = None if name.startswith("MIG-") else re.search(r"(\d+) MiB$", description)
-    return Gpu(name, description, int(size[1]) * 2**20 if size else 0)
+def most_ranks(gpus: Sequence[Gpu]) -> int:
+    """The size of the largest run that these GPUs, all of one model, can take."""
+    return 1 if gpus and gpus[0].is_slice else len(gpus)
 
 
-def _gpus() -> tuple[Gpu, ...]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version,memory.total", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ()
-    rows = [line.split(", ", 2) for line in listing.splitlines() if line.count(", ") >= 2]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return tuple(_gpu(index, description) for index, _, description in rows)
-    found = []
-    for name in filter(None, map(str.strip, visible.split(","))):
-        matches = [row[2] for row in rows if name == row[0] or row[1].startswith(name) or name.startswith("MIG-")]
-        if not matches:
-            break  # as CUDA does, at the first name that it does not know
-        found.append(_gpu(name, matches[0]))
-    return tuple(found)
+def by_model(gpus: Iterable[Gpu]) -> list[tuple[Gpu, ...]]:
+    models: dict[str, list[Gpu]] = {}
+    for gpu in gpus:
+        models.setdefault(gpu.description, []).append(gpu)
+    return [tuple(alike) for alike in models.values()]
 
 
 def _memory() -> int:
@@ -60,6 +44,17 @@ def _memory() -> int:
 
 
 def this_machine(launcher: LauncherConfig) -> Machine:
+    """Of several models of card it takes one, since runs on two can differ by more than their noise."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = int(launcher.memory_gb * 2**30) if launcher.memory_gb else _memory()
-    return Machine(launcher.cores or cores, memory, _gpus())
+    machine = Machine(launcher.cores or cores, memory, gpus=())
+    try:
+        driver, found = find_gpus()
+    except BrokenDriver as error:
+        return dataclasses.replace(machine, driver_error=str(error))
+    if launcher.share_gpus:
+        found = [dataclasses.replace(gpu, busy=False) for gpu in found]
+    free = by_model(gpu for gpu in found if not gpu.busy)
+    chosen = max(free, key=lambda alike: (most_ranks(alike), alike[0].memory), default=())
+    unused = tuple(gpu for gpu in found if gpu not in chosen)
+    return dataclasses.replace(machine, gpus=chosen, unused_gpus=unused, driver=driver)

@@ -110,5 +110,9 @@ class _Scheduler:
 
 
 def run_locally(jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener) -> None:
+    if settings.start == "warm" and any(job.run.spec.device == "cuda" for job in jobs):
+        listener.say(
+            "CUDA runs start cold despite launcher.start=warm, since a forked rank may be unable to start CUDA"
+        )
     with reaped() as mark:
         _Scheduler(jobs, settings, machine, listener, Starter(settings.start, jobs, mark)).run()

@@ -50,10 +50,11 @@ class Starter:
         self._modules = sorted({found.module for job in jobs if (found := job.run.spec.architecture)})
 
     def how(self, spec: RunSpec) -> str:
-        """A process that has touched CUDA cannot fork, and importing a library may touch it."""
+        if spec.device == "cuda":
+            return "cold"  # a process that has touched CUDA cannot fork, and importing a library may touch it
         if spec.list_imports or (spec.script and _shadows_a_library(Path(spec.settings["script"]), spec.interpreter)):
             return "cold"  # a fork server's imports are not the script's
-        return self._start or ("warm" if spec.device == "cpu" and sys.platform == "linux" else "cold")
+        return self._start or ("warm" if sys.platform == "linux" else "cold")
 
     def start(self, job: Job, grant: Grant) -> Processes:
         spec, key = job.run.spec, server_key(job.run.spec)

@@ -1,0 +1,166 @@
+"""Which GPUs a launch takes, with a stand-in for NVML and a torch that claims to be built for them."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from orchestrator.config.schema import LauncherConfig
+from orchestrator.errors import UsageError
+from orchestrator.launchers import Job
+from orchestrator.launchers.local import scheduler, starter
+from orchestrator.launchers.local.resources import Resources
+from orchestrator.plan.machine import this_machine
+from orchestrator.store.keys import Keys
+from tests import nvml
+from tests.nvml import GIB, Card, cards
+from tests.support import plan_for, setting
+
+TWO, ONE = "candidate.parallelism.dp_replicate=2", "candidate.train.grad_accum=2"
+STRANGER = 2**22 + 1  # no process has this id
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    builds = {"cuda": "cuda: Optional[str] = '13.0'\nhip = None\n", "rocm": "cuda = None\nhip = '6.4.1'\n"}
+    home = tmp_path_factory.mktemp("builds")
+    for name, version in builds.items():
+        (home / name / "torch").mkdir(parents=True)
+        (home / name / "torch/__init__.py").touch()
+        (home / name / "torch/version.py").write_text(version)
+
+    def planned(*overrides, build="cuda"):
+        return plan_for("recipe=loop", "model=mlp", setting("env.PYTHONPATH", home / build), *overrides, machine=None)
+
+    return planned
+
+
+def devices(plan):
+    return {run.spec.device for run in plan.runs}
+
+
+def taken(**settings):
+    return [gpu.id[4:8].lstrip("0") or "0" for gpu in this_machine(LauncherConfig(**settings)).gpus]
+
+
+def test_eight_cards_are_given_out_by_uuid_and_never_twice(monkeypatch, plan):
+    nvml.install(monkeypatch, cards(8))
+    spec, resources = plan(TWO).pairs[0].candidate.spec, Resources(this_machine(LauncherConfig()))
+    monkeypatch.setattr(resources, "_memory", 2**40)
+    given = [gpu for _ in range(4) for gpu in resources.take(spec).gpus]
+    assert (given, resources.take(spec)) == ([card.uuid for card in cards(8)], None)
+
+
+def test_a_launch_keeps_to_one_model_of_card(monkeypatch, plan):
+    nvml.install(monkeypatch, [*cards(1), *cards(2, 1, name="NVIDIA A100", total=40 * GIB), *cards(1, 3, name="T4")])
+    assert taken() == ["1", "2"]
+    (note,) = plan(TWO).pairs[0].notes
+    assert "device: cuda" in note and "A100" in note and "2 of another model" in note
+    assert devices(plan("candidate.parallelism.dp_replicate=4")) == {"cpu"}
+    nvml.install(monkeypatch, [*cards(2, name="T4", total=16 * GIB), *cards(2, 2)])
+    assert taken() == ["2", "3"]
+
+
+def test_the_cache_key_follows_the_cards_that_are_taken(monkeypatch, plan):
+    def key(*found):
+        nvml.install(monkeypatch, found)
+        return Keys(this_machine(LauncherConfig())).key(spec)
+
+    nvml.install(monkeypatch, cards(1))
+    spec = plan(ONE).runs[0].spec
+    monkeypatch.setattr("orchestrator.store.keys.tree_identity", lambda *_, **__: "")
+    small = Card("GPU-small", "T4", 16 * GIB)
+    assert key(Card("GPU-a"), small) == key(Card("GPU-b")) != key(Card("GPU-a", computing=(STRANGER,)), small)
+
+
+def test_busy_cards_are_left_alone(monkeypatch):
+    traits = [
+        {"computing": (STRANGER,)},
+        {"used": 60 * GIB},  # in a container, which hides the process
+        {"computing": (STRANGER,), "drawing": (STRANGER,)},  # a desktop
+        {"computing": (os.getppid(),)},  # a notebook that calls the API
+        {},
+    ]
+    nvml.install(monkeypatch, [cards(1, number, **own)[0] for number, own in enumerate(traits)])
+    assert (taken(), taken(share_gpus=True)) == (["2", "3", "4"], ["0", "1", "2", "3", "4"])
+
+
+def test_busy_cards_never_send_a_pair_to_the_cpu(monkeypatch, plan):
+    nvml.install(monkeypatch, [*cards(7, computing=(STRANGER,)), *cards(1, 7)])
+    with pytest.raises(UsageError, match=r"using 7 of the 8 .*launcher\.share_gpus=true"):
+        plan(TWO)
+    assert devices(plan(ONE)) == devices(plan(TWO, "launcher.share_gpus=true")) == {"cuda"}
+
+
+def test_mig_slices_take_runs_of_one_rank_only(monkeypatch, plan):
+    slices = [Card(f"MIG-{number:04d}", "NVIDIA H100 MIG 1g.10gb", 10 * GIB, used=0) for number in (5, 6)]
+    nvml.install(monkeypatch, cards(1, slices=slices))
+    assert [(gpu.id, gpu.memory) for gpu in this_machine(LauncherConfig()).gpus] == [
+        (one.uuid, 10 * GIB) for one in slices
+    ]
+    assert (devices(plan(ONE)), devices(plan(TWO))) == ({"cuda"}, {"cpu"})
+    with pytest.raises(UsageError, match="MIG slices"):
+        plan(TWO, "device=cuda")
+    for visible, expected in (("MIG-0006", ["6"]), ("0", ["5", "6"]), ("GPU-0000", ["5", "6"])):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert taken() == expected
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [("5, 2", "52"), ("GPU-0003,1", "31"), ("1,9,2", "1"), ("1,-1,2", "1"), ("1,1", "1"), ("", ""), ("none", "")],
+)
+def test_cuda_visible_devices_is_honoured(monkeypatch, visible, expected):
+    nvml.install(monkeypatch, [*cards(1, error=pynvml.NVML_ERROR_GPU_IS_LOST), *cards(7, 1)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (taken(), this_machine(LauncherConfig()).driver_error) == (list(expected), None)
+
+
+def test_a_card_may_be_out_of_reach_or_not_tell_its_memory(monkeypatch):
+    nvml.install(monkeypatch, [*cards(1, error=pynvml.NVML_ERROR_NO_PERMISSION), *cards(1, 1, total=None)])
+    assert taken() == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        ({"driver": ("550.54", 12040)}, r"built for CUDA 13\.0, and driver 550\.54 .* up to 12\.4.* 580 .*cu126"),
+        ({"error": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, "does not work: .*mismatch.*reboot"),
+        ({"error": pynvml.NVML_ERROR_DRIVER_NOT_LOADED}, "does not work: Driver Not Loaded"),
+        ({"found": [*cards(2), *cards(1, 2, error=pynvml.NVML_ERROR_GPU_IS_LOST)]}, "does not work: GPU is lost"),
+    ],
+)
+def test_a_bad_driver_is_an_error_unless_no_local_gpu_is_wanted(monkeypatch, plan, machine, message):
+    nvml.install(monkeypatch, **{"found": cards(2)} | machine)
+    for device in ("auto", "cuda"):
+        with pytest.raises(UsageError, match=message):
+            plan(TWO, f"device={device}")
+    assert devices(plan(TWO, "device=cpu")) == {"cpu"}
+    assert devices(plan(TWO, "launcher=slurm", "launcher.gpus_per_node=8")) == {"cuda"}
+
+
+def test_a_machine_without_nvidias_library_has_no_gpu(monkeypatch, plan):
+    nvml.install(monkeypatch, [], error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    assert plan(TWO).pairs[0].notes == ("device: cpu, since this machine has no GPU",)
+    assert "ROCm" in plan(TWO, build="rocm").pairs[0].notes[0]
+    with pytest.raises(UsageError, match="ROCm"):
+        plan(TWO, "device=cuda", build="rocm")
+
+
+def test_a_warm_start_on_cuda_is_made_cold_and_says_so(monkeypatch, plan, tmp_path):
+    nvml.install(monkeypatch, cards(2, 4))
+    planned, said, visible = plan(TWO, "launcher.start=warm"), [], []
+
+    def cold_run(job, environment, port):
+        visible.append(environment["CUDA_VISIBLE_DEVICES"])
+        return SimpleNamespace(succeeded=lambda: True, stop=lambda: None)
+
+    monkeypatch.setattr(starter, "ColdRun", cold_run)
+    listener = SimpleNamespace(
+        say=said.append, started=lambda job, how: said.append(how), idle=lambda: None, ended=lambda *_: None
+    )
+    job = Job(planned.pairs[0].candidate, tmp_path, {})
+    scheduler.run_locally([job], planned.launcher, this_machine(planned.launcher), listener)
+    assert visible == ["GPU-0004-beef,GPU-0005-beef"]
+    assert "start cold" in said[0] and said[1:] == ["cold"]
