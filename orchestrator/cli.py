@@ -191,7 +191,9 @@ def main(arguments: Sequence[str] | None = None, *, result_descriptor: int | Non
     try:
         return _run(arguments, result_descriptor)
     except UsageError as error:
-        print(f"twinrun: {error}", file=sys.stderr)
+        from orchestrator.config.credentials import hide_in_message
+
+        print(f"twinrun: {hide_in_message(str(error))}", file=sys.stderr)
         return USAGE
     except KeyboardInterrupt as stop:
         with contextlib.suppress(OSError):  # the terminal may have gone

@@ -1,6 +1,8 @@
 """The exception for a user's mistake."""
 
+import contextlib
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -18,3 +20,9 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 class Stopped(KeyboardInterrupt):
     """The launcher was told to end by something other than Ctrl-C. Its message says how to go on."""
+
+
+def warn(message: str) -> None:
+    """Tells of something that was passed over, and that changes no verdict."""
+    with contextlib.suppress(OSError):
+        print(f"twinrun: {message}", file=sys.stderr)

@@ -16,8 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.config import trees
 from orchestrator.config.catalog import GROUPS, PRESET_GROUPS, Catalog
-from orchestrator.config.overrides import Override, format_value
+from orchestrator.config.credentials import move_credentials
+from orchestrator.config.overrides import Override, format_override
 from orchestrator.config.schema import LAUNCH_KEYS, SIDE_KEYS, SIDES, Config, KnownFailure, Point, Quantity, Request
+from orchestrator.config.side import Side
 from orchestrator.config.trees import Tree
 from orchestrator.config.validate import build_config, build_side, check_key
 from orchestrator.errors import UsageError, suggest
@@ -101,21 +103,31 @@ def _resolved(tree: Tree) -> Tree:
 
 
 def _public(key: str, value: Any) -> Any:
+    """A value without its secret variables, and with the credentials in a script's arguments hidden."""
     if not isinstance(value, dict):
-        return value
+        return trees.hide_arguments(key, value)
     return {
         name: _public(f"{key}.{name}", item) for name, item in value.items() if not trees.is_secret(f"{key}.{name}")
     }
 
 
+def _repeating_overrides(settings: Tree) -> Iterator[str]:
+    """The overrides that run one point alone."""
+    for key, value in settings.items():
+        if _NOT_REPEATED.match(key) or trees.is_secret(key):
+            continue
+        yield f"~{key}" if value is _DELETED else format_override(key, _public(key, value))
+
+
+def _refuse_ignored_config(settings: Tree, name: str, side: Side) -> None:
+    for key in settings:
+        if side.model.path and re.match(rf"({name}\.)?model\.config\b", key):
+            raise UsageError(f"{key} is for a model that has no model.path. Use model.overrides.")
+
+
 def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
     given = _given(settings, catalog)
     tree = _resolved(trees.merge(_DEFAULTS, given))
-    lines = [
-        f"~{key}" if value is _DELETED else f"{'+' * (key == 'experiment')}{key}={format_value(_public(key, value))}"
-        for key, value in settings.items()
-        if not _NOT_REPEATED.match(key) and not trees.is_secret(key)
-    ]
     config = build_config(tree)
     known = config.known_failure
     if known != KnownFailure() and not (known.reason and known.quantity):
@@ -123,23 +135,17 @@ def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
             "A known failure needs known_failure.reason, and known_failure.quantity: where the runs first differ, "
             f"one of {', '.join(get_args(Quantity))}."
         )
-    baseline, candidate = build_side(tree, "baseline"), build_side(tree, "candidate")
-    for key in settings:
-        ignoring = (
-            side
-            for name, side in zip(SIDES, (baseline, candidate), strict=True)
-            if re.match(rf"({name}\.)?model\.config\b", key)
-        )
-        if any(side.model.path for side in ignoring):
-            raise UsageError(f"{key} is for a model that has no model.path. Use model.overrides.")
+    sides = {name: move_credentials(build_side(tree, name)) for name in SIDES}
+    for name, side in sides.items():
+        _refuse_ignored_config(settings, name, side)
     return Point(
-        axes={key: settings[key] for key in swept},
+        axes={key: trees.hide_arguments(key, settings[key]) for key in swept},
         case=str(settings["case"]) if "case" in settings else None,
         config=config,
-        baseline=baseline,
-        candidate=candidate,
+        baseline=sides["baseline"],
+        candidate=sides["candidate"],
         stated=tuple(_stated(given, side, catalog) for side in SIDES),
-        overrides=tuple(lines),
+        overrides=tuple(_repeating_overrides(settings)),
     )
 
 
@@ -174,11 +180,15 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
     return found
 
 
-def _refuse_secrets(document: Tree, given: Axes) -> None:
-    """A config is written to disk as it is, but for the variables that are named like credentials."""
-    trees_given = (trees.flatten({key: value}) for key, values in given.items() for value in values)
-    settings = [item for tree in (trees.flatten(document), *trees_given) for item in tree.items()]
-    secrets = Secrets({key.rpartition(".")[2]: str(value)} for key, value in settings if ".env." in f".{key}")
+def _refuse_secrets(document: Tree, given: Axes, points: Sequence[Point]) -> None:
+    """Refuses a secret in any place from which it would be written to disk."""
+    settings = list(trees.flatten(trees.hide_arguments("", document)).items())
+    for key, values in given.items():
+        for value in values:
+            settings += trees.flatten({key: trees.hide_arguments(key, value)}).items()
+    variables = [{key.rpartition(".")[2]: str(value)} for key, value in settings if ".env." in f".{key}"]
+    variables += [side.env for point in points for side in (point.baseline, point.candidate)]
+    secrets = Secrets(variables)
     for key, value in settings:
         if _MAY_HOLD_SECRETS.search(key) and not trees.is_secret(key):
             for secret, name in secrets.names.items():
@@ -212,8 +222,9 @@ def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
         given_train = _given(shared, catalog).get("train", {})
         document = {key: value for key, value in document.items() if key not in ("model", "data", "checkpoint")}
         document["train"] = {key: document["train"][key] for key in given_train}
-    _refuse_secrets(document, given)
-    document["grid"] = {key: list(values) for key, values in swept.items()}
+    document = trees.without(document, "grid")
+    _refuse_secrets(document, given | swept, points)
+    grid = {key: [trees.hide_secret(key, value) for value in values] for key, values in swept.items()}
     names = given.get("experiment", ("run",))
     name = str(names[0]) if len(names) == 1 else "sweep"
-    return Request(name=name, points=points, document=trees.hide_secrets(document))
+    return Request(name=name, points=points, document=trees.hide_secrets(document) | {"grid": grid})

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orchestrator.config.credentials import hide_in_arguments
 from orchestrator.secrets import HIDDEN, is_secret_name
 
 Tree = dict[str, Any]
@@ -25,7 +26,9 @@ def without(tree: Tree, key: str) -> Tree:
     head, _, rest = key.partition(".")
     if rest and isinstance(tree.get(head), dict):
         return {**tree, head: without(tree[head], rest)}
-    return tree if rest else {name: value for name, value in tree.items() if name != head}
+    if rest:
+        return tree
+    return {name: value for name, value in tree.items() if name != head}
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
@@ -44,11 +47,20 @@ def is_secret(key: str) -> bool:
     return name == "hub_token" or (parents[-1:] == ["env"] and is_secret_name(name))
 
 
+def hide_arguments(key: str, value: Any) -> Any:
+    """A dotted key's value without the credentials of any `recipe.args` in it."""
+    if isinstance(value, dict):
+        return {name: hide_arguments(f"{key}.{name}", item) for name, item in value.items()}
+    return hide_in_arguments(value) if key.endswith("recipe.args") else value
+
+
+def hide_secret(key: str, value: Any) -> Any:
+    """A dotted key's value as it may be written to a file."""
+    if isinstance(value, dict):
+        return hide_secrets(value, f"{key}.")
+    return HIDDEN if is_secret(key) else hide_arguments(key, value)
+
+
 def hide_secrets(tree: Tree, prefix: str = "") -> Tree:
     """The tree as it may be written to a file."""
-    return {
-        key: hide_secrets(value, f"{prefix}{key}.")
-        if isinstance(value, dict)
-        else (HIDDEN if is_secret(f"{prefix}{key}") else value)
-        for key, value in tree.items()
-    }
+    return {key: hide_secret(f"{prefix}{key}", value) for key, value in tree.items()}

@@ -1,12 +1,12 @@
 """The outcome of a launch: each pair's judgement, and the verdict over all of them."""
 
 import dataclasses
-import fnmatch
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.checks.known_failures import independent_failures, is_known
 from orchestrator.checks.verdict import Judgement, Verdict
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
@@ -43,20 +43,27 @@ class PairResult:
 
     @property
     def known_failure(self) -> dict[str, Any] | None:
-        known = self.point.known_failure if isinstance(self.point, Pair) else None
-        verdict, first = self.judgement.verdict, self.judgement.first_divergence
-        if known is None:
+        """The pair's entry of that name in `result.json`."""
+        if not isinstance(self.point, Pair) or self.point.known_failure is None:
             return None
-        same = (
-            first is not None
-            and (first.step, first.quantity) == (known.step, known.quantity)
-            and fnmatch.fnmatchcase(first.tensor or "", known.tensor)
-            and not any(
-                check.name == "golden" and check.verdict in ("fail", "error") for check in self.judgement.checks
-            )
-        )
-        status = {"fail": "as_known" if same else "fails_otherwise", "pass": "passes"}.get(verdict, "no_verdict")
-        return {"reason": known.reason, "step": known.step, "quantity": known.quantity, "status": status}
+        known, judgement = self.point.known_failure, self.judgement
+        first, independent = judgement.first_divergence, []
+        if judgement.verdict == "pass":
+            status = "passes"
+        elif judgement.verdict != "fail":
+            status = "no_verdict"
+        elif first and is_known(first, known):
+            independent = [check.name for check in independent_failures(first, known, judgement.checks)]
+            status = "fails_otherwise" if independent else "as_known"
+        else:
+            status = "fails_otherwise"
+        return {
+            "reason": known.reason,
+            "step": known.step,
+            "quantity": known.quantity,
+            "status": status,
+            "independent": independent,
+        }
 
     @property
     def state(self) -> str:
@@ -85,8 +92,12 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        verdicts = {"pass" if pair.state == KNOWN_FAILURE else pair.state for pair in self.pairs}
-        return "fail" if "fail" in verdicts else "error" if "error" in verdicts or "pass" not in verdicts else "pass"
+        states = {pair.state for pair in self.pairs}
+        if "fail" in states:
+            return "fail"
+        if "error" in states or states.isdisjoint({"pass", KNOWN_FAILURE}):
+            return "error"
+        return "pass"
 
     def command(self, pair: Pair, *extra: str) -> str:
         """The command line that runs this pair alone."""
@@ -97,14 +108,16 @@ class Result:
         return shlex.join([*self.plan.program, *kept, *extra])
 
     def fp32_command(self, pair: PairResult) -> str | None:
-        """For a pair whose low precision made the check weak."""
+        """The command line that repeats a pair in fp32, if its low precision made the check weak."""
         point, sensitivity = pair.point, pair.judgement.sensitivity
         if not (isinstance(point, Pair) and sensitivity and sensitivity.weak and point.level == "rounding"):
             return None
         side = point.baseline.spec.side
         if side.train.precision == "fp32":
             return None
-        keys = ["train.precision", *(["model.dtype"] if side.model.dtype != "fp32" else [])]
+        keys = ["train.precision"]
+        if side.model.dtype != "fp32":
+            keys.append("model.dtype")
         return self.command(point, *(f"{name}.{key}=fp32" for key in keys for name in SIDES))
 
     def common_to_failures(self) -> dict[str, list[Any]]:
@@ -112,9 +125,11 @@ class Result:
         groups = {pair.point.group for pair in self.pairs if pair.state == "fail"}
         judged = [pair for pair in self.pairs if pair.state in ("pass", "fail") and {pair.point.group} == groups]
         failed = [pair.point.axes for pair in judged if pair.state == "fail"]
+        if not failed:
+            return {}
         common = {}
-        for key in failed[0] if failed else ():
+        for key in failed[0]:
             values = list({repr(axes.get(key)): axes.get(key) for axes in failed}.values())
             if not trees.is_secret(key) and any(pair.point.axes.get(key) not in values for pair in judged):
-                common[key] = values
+                common[key] = [trees.hide_secret(key, value) for value in values]
         return common

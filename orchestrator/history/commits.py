@@ -21,11 +21,14 @@ def _repositories(plan: Plan) -> Iterator[Path]:
     sources = {root for spec in specs for root, installed in code_roots(spec).items() if not installed}
     for folder in {Path.cwd(), *sources}:
         if folder.is_dir() and "site-packages" not in folder.parts:
-            yield from [parent for parent in (folder, *folder.parents) if (parent / ".git").exists()][:1]
+            for parent in (folder, *folder.parents):
+                if (parent / ".git").exists():
+                    yield parent
+                    break
 
 
 def code_versions(plan: Plan) -> dict[str, str]:
-    """Of the working folder, scripts, checkouts on the path and installed packages, by names that hold no path."""
+    """The versions of the working folder, scripts, checkouts and installed packages, by names that hold no path."""
     found: dict[str, str] = {}
 
     def add(name: str, version: str) -> None:
@@ -33,10 +36,8 @@ def code_versions(plan: Plan) -> dict[str, str]:
 
     for repository in sorted(set(_repositories(plan))):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            commit, edits = (
-                _git(repository, "rev-parse", "HEAD").decode()[:12],
-                _git(repository, "diff", "--no-ext-diff", "HEAD"),
-            )
+            commit = _git(repository, "rev-parse", "HEAD").decode()[:12]
+            edits = _git(repository, "diff", "--no-ext-diff", "HEAD")
             edited = f" with edits {hashlib.sha256(edits).hexdigest()[:8]}" if edits else ""
             add(f"commit of {repository.name}", commit + edited)
     for script in sorted({run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}):

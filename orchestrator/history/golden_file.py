@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config import trees
 from orchestrator.errors import UsageError
 from orchestrator.plan.differences import described
 from orchestrator.record import files
@@ -20,7 +21,9 @@ SUFFIX = ".golden"
 _HEADER = "golden.json"
 _BUCKETS = {"module": 8, "routing": 8}  # which only explain a verdict
 _DECIDING_BUCKETS = 32
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile, zlib.error, BadRecord)
+_WRONG_SHAPE = (ValueError, KeyError, TypeError, AttributeError)
+# zipfile raises RuntimeError where a changed bit makes a member look encrypted, or compressed in another way.
+_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, BadRecord, *_WRONG_SHAPE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ def read_goldens(folder: Path) -> list[GoldenFile]:
                 header = json.loads(archive.read(_HEADER))
             if header["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer twinrun (format {header['format_version']}).")
-            found.append(GoldenFile(path, header["config"], header["facts"]))
+            # The first release stored a script's arguments as they were, credentials and all.
+            found.append(GoldenFile(path, trees.hide_secrets(header["config"]), {**header["facts"]}))
         except _DAMAGE:
             raise UsageError(f"{path} is damaged, or is a Git LFS pointer. Restore it, or delete it.") from None
     return found

@@ -36,7 +36,14 @@ class Goldens:
         return next((golden for golden in self._files if golden.config == config), None)
 
     def _named(self, pair: Pair) -> Path:
-        return self._folder / f"{file_name(pair.name if pair.group else f'{self._plan.name}_{pair.name}')}{SUFFIX}"
+        name = pair.name if pair.group else f"{self._plan.name}_{pair.name}"
+        return self._folder / f"{file_name(name)}{SUFFIX}"
+
+    def _free_path(self, pair: Pair) -> Path:
+        """A path named after the pair that no other golden has."""
+        named = self._named(pair)
+        numbered = (named.with_stem(f"{named.stem}-{number}") for number in itertools.count(2))
+        return next(path for path in itertools.chain([named], numbered) if not path.exists())
 
     def _lack(self, pair: Pair, config: dict[str, Any]) -> str:
         others = [golden for golden in self._files if golden.path == self._named(pair) or len(self._files) == 1]
@@ -53,15 +60,17 @@ class Goldens:
                 raise UsageError(f"{self._lack(pair, config)}. To save one, add golden.update=true.")
 
     def copy_into(self, launch: Path) -> None:
-        for pair in () if self._updates else self._plan.pairs:
+        if self._updates:
+            return
+        for pair in self._plan.pairs:
             if golden := self._of(golden_config(pair.baseline.spec.settings)):
                 files.write_bytes(launch / _COPIES / golden.path.name, golden.path.read_bytes())
 
     def _save(self, pair: Pair, baseline: Run, facts: dict[str, Any]) -> Check:
-        """In place of the one of its config. That of another config may be another job's, and stays."""
-        config, named = golden_config(baseline.spec), self._named(pair)
-        free = (named.with_stem(f"{named.stem}-{number}") if number > 1 else named for number in itertools.count(1))
-        path = found.path if (found := self._of(config)) else next(path for path in free if not path.exists())
+        """Saves the baseline over the golden of its config. One of another config may be another job's, and stays."""
+        config = golden_config(baseline.spec)
+        replaced = self._of(config)
+        path = replaced.path if replaced else self._free_path(pair)
         save_golden(path, baseline, facts)
         self._files = [*(golden for golden in self._files if golden.path != path), GoldenFile(path, config, facts)]
         return Check("golden", "not_checked", f"saved as {path}")
@@ -71,10 +80,10 @@ class Goldens:
 
         config, facts = golden_config(baseline.spec), self._plan.metadata.code | baseline.environment
         try:
+            if self._saves:
+                return self._save(pair, baseline, facts)
             if self._updates:
-                return (
-                    self._save(pair, baseline, facts) if self._saves else Check("golden", "not_checked", "it was saved")
-                )
+                return Check("golden", "not_checked", "it was saved")
             if (golden := self._of(config)) is None:
                 return Check("golden", "error", self._lack(pair, config))
             with tempfile.TemporaryDirectory() as folder:
@@ -85,12 +94,11 @@ class Goldens:
             return Check("golden", "error", str(error))
 
     def judge(self, pair: Pair, judgement: Judgement, baseline: Run, noise: Callable[[], list["Sample"]]) -> Judgement:
-        """A pair with no verdict says nothing of its baseline."""
+        """Returns the judgement with the golden's check added, unless the pair has no verdict."""
         if judgement.verdict not in ("pass", "fail"):
             return judgement
         if pair.baseline.folder not in self._checks:
             self._checks[pair.baseline.folder] = self._check(pair, baseline, noise)
         check = self._checks[pair.baseline.folder]
-        return with_checks(
-            judgement, [check], "the baseline differs from its golden at " if check.verdict == "fail" else ""
-        )
+        lead = "the baseline differs from its golden at " if check.verdict == "fail" else ""
+        return with_checks(judgement, [check], lead)

@@ -5,18 +5,68 @@ import dataclasses
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
+from typing import get_args
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
-from orchestrator.errors import UsageError
+from orchestrator.checks.verdict import Verdict
+from orchestrator.config import trees
+from orchestrator.config.credentials import find_credentials, replace_credentials
+from orchestrator.engine.result import KNOWN_FAILURE
+from orchestrator.errors import UsageError, warn
 from orchestrator.record import files
 from orchestrator.record.night import FORMAT_VERSION, Night
 from orchestrator.store import output
 
 _STAMPED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(_\d+)?")
 _NIGHT = TypeAdapter(Night)
+_STATES = (*get_args(Verdict), KNOWN_FAILURE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Current:
+    folder: Path
+
+
+def _is_sound(night: Night) -> bool:
+    """Whether a night's values, and not only their types, are those that this twinrun writes."""
+    if night.format_version > FORMAT_VERSION or datetime.fromisoformat(night.started).tzinfo is None:
+        return False
+    return all(pair.state in _STATES for pair in night.pairs.values())
+
+
+def _without_credentials(night: Night) -> Night:
+    """The night as it would be written today. The first release stored a script's arguments as they were."""
+    pairs = {}
+    for name, pair in night.pairs.items():
+        shown = name
+        for key, value in pair.facts.items():
+            if key.endswith("recipe.args") and isinstance(value, list):
+                shown = replace_credentials(shown, find_credentials(list(map(str, value))))
+        pairs[shown] = dataclasses.replace(pair, facts=trees.hide_secrets(pair.facts))
+    return dataclasses.replace(night, pairs=pairs)
+
+
+def _read_night(path: Path) -> Night | None:
+    with contextlib.suppress(OSError, ValueError):
+        night = _NIGHT.validate_json(path.read_bytes())
+        if _is_sound(night):
+            return _without_credentials(night)
+    return None
+
+
+def _last_folder(current: Path) -> Path | None:
+    """The folder of the latest night, if there was one and it is known."""
+    try:
+        return TypeAdapter(_Current).validate_json(current.read_bytes()).folder
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        warn(f"{current} is damaged, and will be written anew. The night before is taken to have ended.")
+        return None
 
 
 class Series:
@@ -28,14 +78,12 @@ class Series:
         return self._folder / "nights" / f"{started.replace(':', '-')}.json"
 
     def nights(self) -> list[Night]:
-        """The oldest first. A file that cannot be read is left where it is."""
+        """The series' nights, the oldest first. A file that cannot be read is noted, and left where it is."""
         found = []
         for path in sorted((self._folder / "nights").glob("[0-9]*.json")):
-            try:
-                if (night := _NIGHT.validate_json(path.read_bytes())).format_version > FORMAT_VERSION:
-                    raise ValueError
+            if night := _read_night(path):
                 found.append(night)
-            except (OSError, ValueError):
+            else:
                 self.unreadable.append(path.name)
         return found
 
@@ -49,7 +97,7 @@ class Series:
         files.write_json(self._file(night.started), dataclasses.asdict(night))
 
     def prune(self, keep: int, spared: set[str]) -> None:
-        """Only launches that the history itself placed are ever removed."""
+        """Removes all but the newest launches and the spared ones, of those that the history itself placed."""
         placed = [
             path.parent
             for path in self.launches.glob(f"*/{files.OUTPUT_MARKER}")
@@ -66,7 +114,6 @@ class Series:
         A detached night holds no lock, so `goes_on` is asked about the last one's folder.
         """
         lock, current = FileLock(self._folder / ".night.lock", blocking=False), self._folder / "current.json"
-        last = None
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(Timeout):
@@ -74,8 +121,7 @@ class Series:
         except OSError as error:
             raise UsageError(f"history_dir={self._folder.parent} cannot be written: {error.strerror}.") from None
         try:
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                last = Path(files.read_json(current)["folder"])
+            last = _last_folder(current)
             if not lock.is_locked or (last and goes_on(last)):
                 raise UsageError(
                     f"The night before is still under way, so this one was not started. See: status {last}"

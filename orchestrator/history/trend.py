@@ -5,11 +5,14 @@ from datetime import datetime
 from typing import Any
 
 from orchestrator.checks.verdict import Check
-from orchestrator.config.schema import History
+from orchestrator.config.schema import SIDES, History
 from orchestrator.record.night import Night, PairNight, Trend
 
+PairPast = list[tuple[Night, PairNight]]  # the oldest first
+
 _USUAL_OF = 5  # nights
-_RED = {"fail": ("new failure", "still failing"), "error": ("new error", "still in error")}
+_NEWLY_RED = {"fail": "new failure", "error": "new error"}
+_STILL_RED = {"fail": "still failing", "error": "still in error"}
 
 
 def what_changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -23,64 +26,91 @@ def what_changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
 
 
-def past_of(name: str, only_pair: bool, earlier: list[Night]) -> list[tuple[Night, PairNight]]:
-    """A launch's only pair is named after what differs, and so may change its name."""
-    found = (
-        (night, next(iter(night.pairs.values())) if only_pair and len(night.pairs) == 1 else night.pairs.get(name))
-        for night in earlier
-    )
-    return [(night, pair) for night, pair in found if pair]
+def past_of(name: str, only_pair: bool, earlier: list[Night]) -> PairPast:
+    """The earlier nights that ran this pair, each with how it went.
+
+    A launch's only pair is named after what differs, so it is followed even when its name changes.
+    """
+    found = []
+    for night in earlier:
+        if only_pair and len(night.pairs) == 1:
+            (pair,) = night.pairs.values()
+            found.append((night, pair))
+        elif name in night.pairs:
+            found.append((night, night.pairs[name]))
+    return found
 
 
 def _change(state: str, before: str | None) -> str | None:
-    if state in _RED:
-        return _RED[state][state == before]
-    if state == before or (before is None and state != "known failure"):
+    """How a pair's state has changed. None for one that is not red, and is new or as it was."""
+    if state in _NEWLY_RED:
+        return _STILL_RED[state] if state == before else _NEWLY_RED[state]
+    if before in (state, None):
         return None
     if state == "pass":
         return "runs again" if before == "skipped" else "mended"
-    return "now skipped" if state == "skipped" else "now a known failure" if before else None
+    return "now skipped" if state == "skipped" else "now a known failure"
 
 
-def find_trend(tonight: Night, pair: PairNight, past: list[tuple[Night, PairNight]]) -> Trend:
-    before = past[-1][1].state if past else None
+def _same_since(tonight: Night, pair: PairNight, past: PairPast) -> str:
+    """When the first of the nights in a row with this state started."""
     since = tonight.started
     for night, then in reversed(past):
         if then.state != pair.state:
             break
         since = night.started
-    good = [(night, then) for night, then in past if then.state == "pass"][-1:]
+    return since
+
+
+def _changed_since(night: Night, then: PairNight, tonight: Night, pair: PairNight) -> list[str]:
+    changed = what_changed(night.code, tonight.code)
+    if then.facts and pair.facts:  # a pair that was refused has none
+        changed += what_changed(then.facts, pair.facts)
+    if then.hardware and pair.hardware:
+        changed += what_changed({"hardware": then.hardware}, {"hardware": pair.hardware})
+    return changed
+
+
+def find_trend(tonight: Night, pair: PairNight, past: PairPast) -> Trend:
+    if not past:
+        return Trend(_change(pair.state, None), None, tonight.started, None, [])
+    reference = past[-1]
+    before = reference[1].state
+    last_good = None
+    if good := [(night, then) for night, then in past if then.state == "pass"]:
+        last_good = good[-1][0].started
+        if pair.state in _NEWLY_RED:
+            reference = good[-1]
     change = _change(pair.state, before)
-    changed = []
-    for night, then in (good if pair.state in _RED and good else past[-1:]) if change else ():
-        changed = what_changed(night.code, tonight.code)
-        if then.facts and pair.facts:  # a pair that was refused has none
-            changed += what_changed(then.facts, pair.facts)
-        if then.hardware and pair.hardware:
-            changed += what_changed({"hardware": then.hardware}, {"hardware": pair.hardware})
-    return Trend(change, before, since, good[0][0].started if good else None, changed)
+    changed = _changed_since(*reference, tonight, pair) if change else []
+    return Trend(change, before, _same_since(tonight, pair, past), last_good, changed)
 
 
-def check_costs(costs: dict[str, float], past: list[tuple[Night, PairNight]], settings: History) -> list[Check]:
-    """Against the median of the last nights that were within the limits, so that a slow night sets no new normal."""
-    usual_nights, checks = [then.costs for _, then in past if then.costs and not then.over_limit][-_USUAL_OF:], []
-    for name, fact, limit in (
+def _check_cost(name: str, fact: str, limit: float, costs: dict[str, float], usual: list[dict[str, float]]) -> Check:
+    ratios = {}
+    for side in SIDES:
+        key = f"{side}.{fact}"
+        earlier = [night[key] for night in usual if key in night]
+        if earlier and key in costs:
+            ratios[side] = costs[key] / max(1e-9, statistics.median(earlier))
+    if not ratios:
+        return Check(name, "not_checked", "there is no earlier night to set it beside")
+    ratio, side = max((ratio, side) for side, ratio in ratios.items())
+    summary = f"the {side}'s {name.replace('_', ' ')} is {ratio:.2f} times the usual, and the limit is {limit:g}"
+    return Check(name, "pass" if ratio <= limit else "fail", summary, {"ratio": ratio})
+
+
+def check_costs(costs: dict[str, float], past: PairPast, settings: History) -> list[Check]:
+    """A check for each cost that has a limit.
+
+    The usual cost is the median of the last nights that were within the limits, so a slow night sets no new normal.
+    """
+    usual = [then.costs for _, then in past if then.costs and not then.over_limit][-_USUAL_OF:]
+    limits = (
         ("step_time", "step_seconds", settings.max_slowdown),
         ("peak_memory", "peak_memory_bytes", settings.max_memory_growth),
-    ):
-        if limit and not usual_nights:
-            checks.append(Check(name, "not_checked", "there is no earlier night to set it beside"))
-        elif limit:
-            ratio, side = max(
-                (costs[key] / max(1e-9, statistics.median(night[key] for night in usual_nights)), key.partition(".")[0])
-                for key in costs
-                if key.endswith(fact)
-            )
-            summary = (
-                f"the {side}'s {name.replace('_', ' ')} is {ratio:.2f} times the usual, and the limit is {limit:g}"
-            )
-            checks.append(Check(name, "pass" if ratio <= limit else "fail", summary, {"ratio": ratio}))
-    return checks
+    )
+    return [_check_cost(name, fact, limit, costs, usual) for name, fact, limit in limits if limit]
 
 
 def missed_between(earlier: str, later: str, every_hours: float) -> int:

@@ -9,7 +9,9 @@ from typing import Any
 
 from orchestrator.record import files
 from orchestrator.record.run import Fault, FaultKind
+from orchestrator.secrets import Secrets
 
+_LONGEST_ERROR = 600
 _KINDS: dict[FaultKind, re.Pattern[str]] = {
     "out_of_memory": re.compile(
         r"MemoryError|out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc"
@@ -55,11 +57,14 @@ def _errors(folder: Path, world_size: int) -> list[tuple[int, dict[str, Any]]]:
 
 
 def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
-    error = " ".join(report["error"].split())
+    """The rank has hidden its secrets in its report and its log, so they can be cut here."""
+    error = report["error"]
     if re.fullmatch(r"SystemExit: \d+", error):  # as after a bad argument: the script has said why itself
         said = files.tail(folder / files.rank_log(rank)).rpartition("Traceback (most recent call last)")[0]
-        error += f", after: {' '.join(' '.join(said.splitlines()[-3:]).split())}" if said.strip() else ""
-    shown = error if len(error) <= 600 else f"{error[:600]}..."
+        if said.strip():
+            error += ", after: " + " ".join(said.splitlines()[-3:])
+    error = " ".join(error.split())
+    shown = error if len(error) <= _LONGEST_ERROR else f"{error[:_LONGEST_ERROR]}..."
     return Fault(_kind(error), f"rank {rank} raised {shown}", files.rank_log(rank), report["traceback"])
 
 
@@ -83,6 +88,6 @@ def find_fault(folder: Path, world_size: int, exits: dict[int, int], *, killed_f
             return _died(rank, code, killed_for_memory)
     if errors:
         return _raised(folder, *errors[0])
-    log = files.tail(folder / files.LAUNCHER_LOG).strip() or "no message"
+    log = Secrets().tail(folder / files.LAUNCHER_LOG).strip() or "no message"
     telling = [line for line in log.splitlines() if not re.match(r"srun: .*(task \d|Terminating|aborted)", line)]
     return Fault(_kind(log), f"the ranks could not be started: {(telling or [log])[-1]}", files.LAUNCHER_LOG)

@@ -7,7 +7,9 @@ from typing import Any
 
 from orchestrator.config import trees
 from orchestrator.plan.differences import Differences
-from orchestrator.secrets import HIDDEN
+from orchestrator.secrets import ARGUMENT_VARIABLES
+
+_MOST_KEYS = 4
 
 
 def axis_name(key: str) -> str:
@@ -16,13 +18,13 @@ def axis_name(key: str) -> str:
 
 
 def axis_value(key: str, value: Any) -> str:
-    if trees.is_secret(key):
-        return HIDDEN
+    """A value as a pair's name shows it."""
+    value = trees.hide_secret(key, value)
     if isinstance(value, list):
         return " ".join(map(str, value))
     if isinstance(value, str):
         return Path(value).name if key.lower().endswith("path") else value
-    return str(trees.hide_secrets(value, f"{key}.") if isinstance(value, dict) else value).lower()
+    return str(value).lower()
 
 
 def label(settings: dict[str, Any]) -> str:
@@ -31,10 +33,13 @@ def label(settings: dict[str, Any]) -> str:
 
 
 def candidate_label(differing: Differences) -> str:
-    sharded = {"parallelism.cp", "parallelism.dp_shard"} & differing.keys()
-    shown = [key for key in differing if not (sharded and key == "fsdp.version")]
-    shown = [key for key in shown if not key.startswith("accelerate_config.")] or shown
-    return label({key: differing[key][1] for key in shown[:4]}) + (",..." if shown[4:] else "")
+    """The label of the first keys that differ, without those that only follow from another."""
+    shown = list(differing)
+    if {"parallelism.cp", "parallelism.dp_shard"} & differing.keys():
+        shown = [key for key in shown if key != "fsdp.version"]
+    shown = [key for key in shown if not key.startswith(("accelerate_config.", f"env.{ARGUMENT_VARIABLES}"))] or shown
+    more = ",..." if len(shown) > _MOST_KEYS else ""
+    return label({key: differing[key][1] for key in shown[:_MOST_KEYS]}) + more
 
 
 class Names:

@@ -64,14 +64,29 @@ def leads(document: Document) -> list[tuple[Document, str | None]]:
     ]
 
 
-def _known_failure(known: Document) -> str:
+def _independent_failures(pair: Document) -> list[str]:
+    """A sentence for each failure that the pair's known one does not excuse. Older results have no such field."""
+    names = (pair["known_failure"] or {}).get("independent", ())
+    return [
+        f"the {check['name']} check does not follow from the known failure: {check['summary']}"
+        for check in pair["checks"]
+        if check["name"] in names
+    ]
+
+
+def _known_failure(pair: Document) -> list[str]:
+    if not (known := pair["known_failure"]):
+        return []
     where = f"at step {known['step']}, in the {known['quantity']}"
-    return {
+    if independent := _independent_failures(pair):
+        return [f"it is known to fail {where} ({known['reason']}), but that is not all", *independent]
+    sentences = {
         "as_known": f"a known failure: {known['reason']}",
         "fails_otherwise": f"it is known to fail {where} ({known['reason']}), but this is another failure",
         "passes": f"it was a known failure ({known['reason']}), and now passes: remove the mark",
         "no_verdict": f"it is known to fail {where} ({known['reason']})",
-    }[known["status"]]
+    }
+    return [sentences[known["status"]]]
 
 
 def pair_history(pair: Document) -> str | None:
@@ -91,8 +106,7 @@ def pair_history(pair: Document) -> str | None:
 
 def explanation(pair: Document) -> list[str]:
     """What there is to say beyond the reason, which holds the first finding."""
-    known = [_known_failure(pair["known_failure"])] if pair["known_failure"] else []
-    return [*pair["diagnosis"][1:], *known, *filter(None, [pair_history(pair)])]
+    return [*pair["diagnosis"][1:], *_known_failure(pair), *filter(None, [pair_history(pair)])]
 
 
 def night_lines(document: Document) -> Iterator[str]:
@@ -153,6 +167,8 @@ def check_summary(pair: Document, check: Document) -> str:
 def short_reason(pair: Document) -> str:
     if state(pair) == KNOWN:
         return pair["known_failure"]["reason"]
+    if independent := _independent_failures(pair):
+        return "; ".join(independent)
     if pair["verdict"] != "pass" or not (pair["sensitivity"] or {}).get("worst_tensor"):
         return pair["reason"]
     worst, weak = pair["sensitivity"]["worst_tensor"], " (weak)" if pair["sensitivity"]["weak"] else ""

@@ -19,6 +19,7 @@ CONFIG = "config.yaml"
 RUNS = "runs"
 _PLANNED = (files.SPEC, files.ACCELERATE_CONFIG, files.COMMAND, files.DOCUMENTS)
 _LOCK = ".twinrun.lock"
+_UNKNOWN = "unknown"
 _OURS = (RESULT, CONFIG, RUNS, "plan.json", "slurm", REPORT, JUNIT, SUMMARY)
 
 
@@ -33,15 +34,33 @@ def new_folder(parent: Path) -> Path:
     return folder
 
 
+def _marked_launch(folder: Path) -> str | None:
+    """The launch's identity in the folder's marker, which is None for a plan. Raises ValueError for a damaged one."""
+    marker = files.read_json(folder / files.OUTPUT_MARKER)
+    if not (isinstance(marker, dict) and isinstance(marker.get("launch", 0), str | None)):
+        raise ValueError("the marker names no launch")
+    return marker["launch"]
+
+
 def _holder(folder: Path) -> str | None:
     """The identity of the launch whose runs are here; None if there is at most a plan."""
+    has_files = any((folder / name).exists() for name in _OURS)
     try:
-        launch = files.read_json(folder / files.OUTPUT_MARKER)["launch"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return "unknown" if any((folder / name).exists() for name in _OURS) else None
+        launch = _marked_launch(folder)
+    except OSError:
+        return _UNKNOWN if has_files else None
+    except ValueError:
+        if has_files:
+            raise UsageError(
+                f"{folder / files.OUTPUT_MARKER} is damaged, so output_dir={folder} may hold other results, "
+                "which are never overwritten. Choose another folder."
+            ) from None
+        return None
+    if launch:
+        return launch
     # Someone may have run a plan's files by hand.
-    found = (path for path in (folder / RUNS).rglob("*") if path.is_file() and path.name not in _PLANNED)
-    return launch or ("unknown" if (folder / RESULT).exists() or any(found) else None)
+    left = (path for path in (folder / RUNS).rglob("*") if path.is_file() and path.name not in _PLANNED)
+    return _UNKNOWN if (folder / RESULT).exists() or any(left) else None
 
 
 def _refuse_other_results(folder: Path, identity: str | None) -> None:

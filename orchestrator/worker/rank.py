@@ -1,7 +1,6 @@
 """One rank: attach from outside, run the training script as `__main__`, and report how it ended."""
 
 import contextlib
-import faulthandler
 import os
 import re
 import sys
@@ -12,20 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
+from orchestrator.secrets import Secrets
 from orchestrator.worker import script
 from orchestrator.worker.imported import imported_packages
+from orchestrator.worker.log_writer import redirect_output
 from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
 
 # Code that torch writes for itself as it runs.
 _GENERATED = re.compile(r"torchinductor|[./]triton/cache/|_remote_module_non_scriptable")
-
-
-def _redirect_output(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    faulthandler.enable()
 
 
 def _code_in_doubt(main: str) -> bool:
@@ -71,8 +64,9 @@ def _train(spec_path: Path, folder: Path, rank: int) -> dict[str, Any]:
 
 def run_rank(spec_path: Path, folder: Path) -> int:
     rank = int(os.environ.get("RANK", 0))
-    _redirect_output(folder / files.rank_log(rank))
+    redirect_output(folder / files.rank_log(rank))
     (folder / files.SCRATCH).mkdir(exist_ok=True)
+    secrets = Secrets()  # before the script can change its variables
     try:
         files.write_json(folder / files.rank_report(rank), _train(spec_path, folder, rank))
     except BaseException as error:
@@ -82,7 +76,7 @@ def run_rank(spec_path: Path, folder: Path) -> int:
             "traceback": "".join(traceback.format_exception(error, limit=-6)),
         }
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
-            files.write_json(folder / files.rank_report(rank), report)
+            files.write_json(folder / files.rank_report(rank), secrets.hide(report))
             traceback.print_exc(chain=not isinstance(error, SystemExit))
         return 1
     return 0

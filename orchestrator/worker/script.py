@@ -2,15 +2,18 @@
 
 import builtins
 import contextlib
+import itertools
 import os
 import re
 import sys
 import types
+from collections.abc import Container
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
+from orchestrator.secrets import HIDDEN, argument_variable
 from orchestrator.worker.guards import hub_uploads, trackers
 
 # Without these a script that joins a process group could not run as one rank. Port 0 is any free one.
@@ -19,6 +22,20 @@ _ONE_RANK = {
     **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
     "MASTER_ADDR": "127.0.0.1",
 }
+
+
+def _with_credentials(arguments: list[str], variables: Container[str]) -> list[str]:
+    """The arguments with each `<hidden>` filled from the variable that the plan moved it to."""
+    if argument_variable(1) not in variables:
+        return arguments
+    names = map(argument_variable, itertools.count(1))
+
+    def credential(_: re.Match[str]) -> str:
+        if (name := next(names)) not in os.environ:
+            raise RuntimeError(f"a credential in recipe.args was not stored. Give it in the variable {name}")
+        return os.environ[name]
+
+    return [re.sub(HIDDEN, credential, argument) for argument in arguments]
 
 
 def _arguments(spec: dict[str, Any], spec_path: Path, folder: Path) -> list[str]:
@@ -30,7 +47,8 @@ def _arguments(spec: dict[str, Any], spec_path: Path, folder: Path) -> list[str]
         "micro_batch": spec["micro_batch"],
         **{key: train[key] for key in ("grad_accum", "steps", "seed")},
     }
-    return [re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), arg) for arg in spec["args"]]
+    filled = [re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), arg) for arg in spec["args"]]
+    return _with_credentials(filled, spec["side"]["env"])
 
 
 def prepare(spec: dict[str, Any], folder: Path) -> None:

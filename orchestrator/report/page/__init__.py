@@ -7,7 +7,6 @@ import jinja2
 from markupsafe import Markup
 
 from orchestrator.engine.result import Result
-from orchestrator.record import files
 from orchestrator.report import words
 from orchestrator.report.console import size
 from orchestrator.report.page import matrix, plots
@@ -27,8 +26,10 @@ def _plotly() -> str:
 
 def _log_tail(result: Result, name: str) -> str:
     path = result.folder / name
-    text = files.tail(path / "rank0.log" if path.is_dir() else path, _LOG_BYTES)
-    return result.plan.secrets().hide("\n".join(text.splitlines()[-_LOG_LINES:]))
+    if path.is_dir():
+        path /= "rank0.log"
+    text = result.plan.secrets().tail(path, _LOG_BYTES)
+    return "\n".join(text.splitlines()[-_LOG_LINES:])
 
 
 def to_html(result: Result, document: Document) -> str:
