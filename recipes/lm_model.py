@@ -6,8 +6,9 @@ from typing import Any
 
 import mlp  # noqa: F401 (registers itself with transformers)
 import torch
-from lm_releases import DTYPE_ARGUMENT, no_init_weights, tied_weights
+from lm_releases import DTYPE_ARGUMENT, has_distributed_option, no_init_weights, tied_weights
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
@@ -33,6 +34,18 @@ def _options(settings: dict[str, Any]) -> dict[str, Any]:
     return {DTYPE_ARGUMENT: DTYPES[model["dtype"]], "attn_implementation": model["attention"]}
 
 
+def _sharding(settings: dict[str, Any], distributed: Any) -> dict[str, Any]:
+    """The arguments that make `from_pretrained` shard the model."""
+    if distributed is None:
+        return {}
+    if distributed.tp_size == 1 or has_distributed_option("dp_replicate_size"):
+        return {"distributed_config": distributed}
+    # Such a release shards along one axis, and would leave it without the name that tells tp and ep from FSDP.
+    axis = "ep" if settings["side"]["parallelism"]["ep"] > 1 else "tp"
+    mesh = init_device_mesh(settings["device"], (distributed.tp_size,), mesh_dim_names=(axis,))
+    return {"distributed_config": distributed, "device_mesh": mesh}
+
+
 def load_model(settings: dict[str, Any], distributed: Any = None) -> Any:
     """The model. With a `DistributedConfig`, each rank reads only its own share of a checkpoint."""
     config, folder, weights = _config(settings), settings["model"]["folder"], None
@@ -42,13 +55,12 @@ def load_model(settings: dict[str, Any], distributed: Any = None) -> Any:
         if distributed is None:
             return model
         weights = {name: tensor.as_subclass(_CutByCopying) for name, tensor in model.state_dict().items()}
-    sharding = {"distributed_config": distributed} if distributed else {}
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         folder,
         config=config,
         state_dict=weights,
         output_loading_info=True,
-        **sharding,
+        **_sharding(settings, distributed),
         **_options(settings),
     )
     if report["missing_keys"]:

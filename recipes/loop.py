@@ -15,6 +15,7 @@ from lm_data import IGNORED, Row, batch_indices, build_rows
 from lm_model import DTYPES, empty_model, fill_shards, load_model, mapped_weights
 from loop_audit import Audit
 from loop_sharding import distribute
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import context_parallel, implicit_replication
@@ -47,6 +48,9 @@ class Loop:
         """None for plain replicas, which therefore run on an accelerate that has no meshes."""
         if self.state.num_processes == self.layout["dp_replicate"]:
             return None
+        if self.layout["dp_replicate"] > 1 and self.layout["dp_shard"] == 1:  # with tp, which accelerate 1.15 refuses
+            sizes = self.layout["dp_replicate"], self.layout["tp"]
+            return init_device_mesh(self.device.type, sizes, mesh_dim_names=("dp_replicate", "tp"))
         from accelerate import ParallelismConfig
 
         return ParallelismConfig().build_device_mesh(self.device.type)

@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 
 from orchestrator.errors import UsageError
 from orchestrator.history.golden_file import golden_config
-from tests.support import ROOT, plan_for, setting
+from orchestrator.plan.inputs.reader import InputReader
+from tests.support import ROOT, plan_for, request_for, setting
 
 sys.path.insert(0, str(ROOT / "recipes"))
 import lm_model
@@ -160,6 +161,13 @@ def test_a_folder_that_cannot_be_loaded_is_refused(tmp_path, written, message):
         (tmp_path / name).write_text(text)
     with pytest.raises(UsageError, match=message):
         baseline(setting("model.path", tmp_path))
+
+
+def test_a_note_says_that_a_models_own_code_is_not_run(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"auto_map": {"AutoModelForCausalLM": "code.Mine"}}))
+    sides = (request_for(CP, *own).points[0].baseline for own in ([setting("model.path", tmp_path)], []))
+    remote, plain = (InputReader(fetch_weights=False).read(side, frozenset()).notes for side in sides)
+    assert ("code.Mine" in remote[0], plain) == (True, [])
 
 
 def test_the_recipes_read_the_shards_that_the_index_names(tmp_path):

@@ -42,6 +42,7 @@ TRANSFORMERS_5_17 = "transformers", "5.17.0", {"distributed/configuration_utils.
     [
         (TORCH_2_6, ["+experiment=cp_equivalence"], r"parallelism.cp needs the ring .* torch 2.6.0\+cu124"),
         (TORCH_2_6, [*SCRIPT, "candidate.parallelism.cp=2"], "Install torch 2.11 or later"),
+        (TORCH_2_6, ["+experiment=fsdp_equivalence"], "FSDP2 on the CPU needs"),
         (ACCELERATE_1_3, [*SCRIPT, "candidate.parallelism.dp_shard=2"], "FSDP2 support, which accelerate 1.3.0"),
         (ACCELERATE_1_3, ["+experiment=tp_equivalence", "recipe=loop"], "parallelism.tp .* needs ParallelismConfig"),
         (TRANSFORMERS_4_48, ["+experiment=fsdp_equivalence"], "in the Trainer, which transformers 4.48.3"),

@@ -29,6 +29,11 @@ class Feature:
 _DISTRIBUTED_CONFIG = "transformers/distributed/configuration_utils.py"
 MESH = Feature("ParallelismConfig", "accelerate/parallelism_config.py", "class ParallelismConfig")
 _FSDP2 = Feature("FSDP2 support", "accelerate/utils/fsdp_utils.py", "def fsdp2_prepare_model")
+_FSDP2_ON_CPU = Feature(
+    "an all-gather that works on CPU tensors",
+    "torch/distributed/fsdp/_fully_shard/_fsdp_collectives.py",
+    "_unsafe_preserve_version_counter",
+)
 _RING = Feature(
     "the ring attention that twinrun can observe",
     "torch/distributed/tensor/experimental/_context_parallel/_attention.py",
@@ -54,6 +59,8 @@ def _needs_of_any_run(spec: RunSpec) -> Iterator[tuple[str, Feature]]:
         yield "parallelism.cp", _RING
     if spec.accelerate_fsdp and spec.side.fsdp.version == 2:
         yield "FSDP2 (parallelism.dp_shard, parallelism.cp or fsdp.version=2)", _FSDP2
+        if spec.device == "cpu" and spec.world_size > 1:
+            yield "FSDP2 on the CPU", _FSDP2_ON_CPU
         for axis in ("dp_replicate", "tp", "cp"):
             if getattr(layout, axis) > 1:
                 yield f"parallelism.{axis} under FSDP2", MESH

@@ -52,6 +52,13 @@ class Inputs:
     documents: Documents | None = None
     script: Script | None = None
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user should be told of how these were read."""
+        if name := remote_class(self.model.config):
+            return [f"the model's own code ({name}, in auto_map) is not run: transformers' class for its type is"]
+        return []
+
 
 def _absolute(path: str | None) -> str | None:
     return str(Path(path).expanduser().absolute()) if path else None

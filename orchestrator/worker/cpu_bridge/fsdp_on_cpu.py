@@ -37,9 +37,8 @@ def install() -> None:
     # FSDP1 counts on a move to the CPU to make a copy, and then frees or reuses the original.
     around("torch.distributed.fsdp._optim_utils", "_unflatten_orig_param_states", _copy_gathered_state)
     around("torch.distributed.fsdp._flat_param", "FlatParamHandle.to_cpu", lambda *_: contextlib.nullcontext())
-    for method in ("synchronize", "record_event", "wait_event"):  # torch 2.6 has none of them
-        if not hasattr(torch.cpu.Stream, method):
-            setattr(torch.cpu.Stream, method, lambda *_: None)
+    if not hasattr(torch.cpu.Stream, "synchronize"):
+        torch.cpu.Stream.synchronize = lambda self: None  # type: ignore[attr-defined]
     # Memory can be pinned only for an accelerator.
     around(
         "torch.distributed.fsdp",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from orchestrator.worker.patches import around, state_creation
+from orchestrator.worker.patches import around, state_creation, trainer_clipping
 
 # accelerate and the Trainer take the norm themselves and then call `clip_grads_with_norm_`.
 _CLIP_FUNCTIONS = (
@@ -50,6 +50,7 @@ def watch(
     around("torch.autograd", "backward", backward)
     for module, name in _CLIP_FUNCTIONS:
         around(module, name, clip)
+    trainer_clipping.watch(lambda: on_clip("norm"))
     creating_state = state_creation.watch()
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(lambda optimizer, *_: None if creating_state() else after_step(optimizer))
