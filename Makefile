@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-gpu lint
 
 run: .venv/.installed
 	$(BIN)/python launch.py +experiment=cp_equivalence
 
 test: .venv/.installed
 	$(BIN)/python -m pytest
+
+# It installs nothing. It takes PYTHON if that is given, else .venv if there is one, else python3.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+
+test-gpu:
+	$(GPU_PYTHON) -m tests.gpu
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

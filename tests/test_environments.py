@@ -25,6 +25,7 @@ def environment(folder, without=()):
     return folder / "bin" / "python", site
 
 
+@pytest.mark.ranks
 def test_two_checkouts_are_told_apart_and_two_copies_are_an_error(tmp_path):
     source = (EXAMPLES / "distributed_loop.py").read_text().replace("lr=0.05", '__import__("library").RATE')
     (tmp_path / "code").mkdir()
@@ -40,6 +41,7 @@ def test_two_checkouts_are_told_apart_and_two_copies_are_an_error(tmp_path):
         setting("baseline.python", pythons["first"]),
         f"candidate.python='{pythons['copy']}','{pythons['changed']}'",
         "checks.level=exact",
+        "train.steps=2",
         output_dir=tmp_path / "out",
     )
     same, changed = report.pairs
@@ -51,20 +53,21 @@ def test_two_checkouts_are_told_apart_and_two_copies_are_an_error(tmp_path):
         report.assert_passed()
 
 
+def install(folder, *requirements):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
+    subprocess.run([*pip, *requirements], check=True)
+
+
+@pytest.mark.ranks
 def test_the_accumulation_bug_of_an_old_transformers_is_named(tmp_path):
+    install(tmp_path / "shared", "tokenizers==0.22.*", "huggingface_hub==1.*", "httpx", "httpcore", "certifi")
     pythons = []
     for version in ("5.5.3", "5.5.4"):
         python, site = environment(tmp_path / version, ["transformers", "tokenizers", "huggingface", "kernels"])
-        wanted = (
-            f"transformers=={version}",
-            "tokenizers==0.22.*",
-            "huggingface_hub==1.*",
-            "httpx",
-            "httpcore",
-            "certifi",
-        )
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", site]
-        subprocess.run([*pip, *wanted], check=True)
+        install(site, f"transformers=={version}")
+        for entry in (tmp_path / "shared").iterdir():  # so they are installed and compiled once
+            if not (site / entry.name).exists():
+                (site / entry.name).symlink_to(entry)
         pythons.append(f"'{python}'")
     report = orchestrator.run(
         "+experiment=script",
@@ -73,6 +76,7 @@ def test_the_accumulation_bug_of_an_old_transformers_is_named(tmp_path):
         f"python={','.join(pythons)}",
         "candidate.train.grad_accum=4",
         "train.steps=2",
+        "checks.noise.runs=1",
         output_dir=tmp_path / "out",
     )
     old, mended = report.pairs

@@ -1,0 +1,1 @@
+"""What `make test-gpu` runs. docs/gpus.md describes it."""
