@@ -21,13 +21,13 @@ def main() -> None:
     if result.verdict != "pass":
         raise SystemExit(f"See {result.folder / 'result.json'}")
     runs = [outcome.run for outcome in result.outcomes.values()]
-    off, on = ([run for run in runs if run.spec["probe"] == probe] for probe in (False, True))
+    off, on = ([run for run in runs if run.spec.probe == probe] for probe in (False, True))
     print(f"\n| mean of {len(on)} runs (range) | probe off | probe on | cost |\n|---|---|---|---|")
     for title, fact, unit, scale in (
         ("step", "step_seconds", "s", 1),
         ("peak memory", "peak_memory_bytes", "GiB", 2**30),
     ):
-        without, with_it = ([run.observed[0][fact] / scale for run in group] for group in (off, on))
+        without, with_it = ([getattr(run, fact) / scale for run in group] for group in (off, on))
         cells = (
             f"{statistics.fmean(found):.2f} {unit} ({min(found):.2f} to {max(found):.2f})"
             for found in (without, with_it)

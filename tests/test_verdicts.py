@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks.faults.cases import ARCHITECTURES, FAULTS, LAYOUTS
 from benchmarks.pairs import launch_pairs
-from orchestrator.checks.judge import Case, judge
+from orchestrator.checks.case import Case
+from orchestrator.checks.judge import judge
 from orchestrator.checks.numeric.noise import measure_noise
 from orchestrator.checks.proof import check_feature
 from orchestrator.config.schema import Checks, Tolerance
@@ -145,7 +146,7 @@ def case(launched, pairs, tmp_path):
         for run in (point.baseline, point.candidate)
     )
     noise = [open_run(folder) for folder in (baseline.folder / "noise").iterdir()]
-    return Case(baseline, candidate, measure_noise(baseline, noise), "rounding", Checks())
+    return Case(baseline, candidate, measure_noise(baseline, noise), "rounding", Checks(), tuple(point.differences))
 
 
 def test_moved_run_folders_are_judged_alike(case, pairs):
@@ -186,6 +187,9 @@ def test_a_required_check_that_could_not_be_made_is_an_error(case):
 )
 def test_any_rank_that_did_not_do_what_was_asked_is_an_error(case, fact, value, named):
     first, second = case.candidate.observed
-    found = check_feature(case.baseline, dataclasses.replace(case.candidate, observed=[first, second | {fact: value}]))
+    found = check_feature(
+        case.baseline,
+        dataclasses.replace(case.candidate, observed=[first, dataclasses.replace(second, **{fact: value})]),
+    )
     assert found.verdict == "error"
     assert named in found.summary and "rank 1" in found.summary

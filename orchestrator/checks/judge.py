@@ -1,187 +1,111 @@
 """Puts the checks together into one verdict."""
 
 import dataclasses
-import functools
-from dataclasses import dataclass
 
-from orchestrator.checks import scripts, tensors
-from orchestrator.checks.diagnosis import patterns
+from orchestrator.checks import batches, completeness, effect, scripts, tensors
+from orchestrator.checks.case import Case
+from orchestrator.checks.diagnosis.explain import explain
 from orchestrator.checks.environments import check_environments
-from orchestrator.checks.numeric import noise
-from orchestrator.checks.numeric.distance import compare
-from orchestrator.checks.numeric.limits import approximate_limits, exact_limits
-from orchestrator.checks.numeric.noise import Sample
+from orchestrator.checks.evidence import Evidence, gather_evidence
+from orchestrator.checks.logged import check_grad_norm, check_loss
+from orchestrator.checks.numeric.noise import unrepeatable
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
-from orchestrator.checks.proof import check_feature
+from orchestrator.checks.proof import check_feature, unproven_keys
+from orchestrator.checks.replicas import check_replicas
 from orchestrator.checks.restarts import check_restarts
 from orchestrator.checks.script_state import check_script_state
 from orchestrator.checks.sensitivity import find_sensitivity
-from orchestrator.checks.series import check_series
-from orchestrator.checks.tensors import Evidence
-from orchestrator.checks.verdict import Check, Judgement, Quantity, Sensitivity
-from orchestrator.config.schema import Checks, Level, Tolerance
-from orchestrator.record.run import Run
+from orchestrator.checks.verdict import Check, Judgement, Sensitivity
 
-# rtol and atol, for the loss and for the gradient norm. Under FSDP2 the count of tokens that divides the loss
-# is cast to the low precision, so a loss may be off by one unit of it.
-_TOLERANCES = {
-    "exact": {"loss": (0.0, 0.0), "grad_norm": (0.0, 0.0)},
-    "fp32": {"loss": (1e-6, 4e-6), "grad_norm": (1e-4, 0.0)},
-    "fp16": {"loss": (2e-3, 1e-4), "grad_norm": (2e-2, 0.0)},
-    "bf16": {"loss": (8e-3, 1e-3), "grad_norm": (5e-2, 0.0)},
-    "approximate": {"loss": (2e-2, 2e-2), "grad_norm": (2e-1, 0.0)},
-}
 _PROBED = ("weights", "batch", "outputs", "gradients", "clipping", "updates", "replicas")
 _BLIND = 0.5  # a check that would miss even this factor on every gradient has checked nothing
-_WORDS = {"forward": "the forward pass", "grad_norm": "the gradient norm", "clipping": "clipping"}
 
 
-def _precision(run: Run) -> str | None:
-    return run.spec["side"]["train"]["precision"] if run.was_asked("train.precision") else run.precision()
+def _incomplete(case: Case) -> str | None:
+    for side, run in case.sides.items():
+        for gap in completeness.record_gaps(run):
+            return f"The {side} {gap}."
+    return None
 
 
-@dataclass(frozen=True)
-class Case:
-    baseline: Run
-    candidate: Run
-    samples: list[Sample]
-    level: Level
-    settings: Checks
-
-    @property
-    def precision(self) -> str:
-        """The coarser of the two sides'."""
-        found = {self.baseline_precision, _precision(self.candidate) or self.baseline_precision}
-        return next(precision for precision in ("bf16", "fp16", "fp32") if precision in found)
-
-    @property
-    def baseline_precision(self) -> str:
-        """Noise runs are never compiled, so they show it where a compiled baseline does not."""
-        return next(filter(None, map(_precision, (self.baseline, *(sample.run for sample in self.samples)))), "fp32")
-
-    @property
-    def has_script(self) -> bool:
-        return self.baseline.is_script or self.candidate.is_script
-
-    @property
-    def margin(self) -> float:
-        return self.settings.noise.margin or noise.MARGINS[self.baseline_precision]
+def _obstacle(case: Case, proofs: list[Check]) -> str | None:
+    """Why the two runs are not compared at all, if they are not."""
+    for proof in proofs:
+        if proof.verdict != "pass":
+            return f"{proof.summary[0].upper()}{proof.summary[1:]}."
+    if unrepeated := unrepeatable(case.samples, case.unit):
+        mend = "Seed torch, random and numpy in the script, as transformers.set_seed does"
+        weights = ", or set copy_weights=true" if unrepeated.in_weights else ""
+        return f"The baseline does not repeat itself: run again, it {unrepeated.how}. {mend}{weights}."
+    probed = case.baseline.probed_steps and case.candidate.probed_steps
+    if probed and case.level == "rounding" and not any(sample.kind == "rounding" for sample in case.samples):
+        return "The baseline has no noise runs, from which the limits for rounding come."
+    return scripts.incomparable(case.baseline, case.candidate, case.level)
 
 
-def _evidence(case: Case) -> tuple[Evidence, tuple[int, str] | None]:
-    comparison, tie = compare(case.baseline, case.candidate), None
-    samples = case.samples
-    if scripts.clips_unseen(case.baseline, case.candidate):
-        comparison = scripts.after_clipping(comparison)
-        samples = [dataclasses.replace(found, comparison=scripts.after_clipping(found.comparison)) for found in samples]
-    if case.level == "exact":
-        limits = exact_limits(comparison)
-    elif case.level == "approximate":
-        limits = approximate_limits(comparison, case.settings.sqnr)
-    else:
-        unit = noise.UNITS[case.baseline_precision]
-        measured = functools.partial(noise.rounding_limits, comparison, samples, margin=case.margin, unit=unit)
-        limits = measured()
-        if tie := noise.first_tie(comparison, limits):
-            limits = measured(tie=tie[0])
-    return Evidence(comparison, limits, case.level, case.baseline.spec, case.candidate.spec), tie
-
-
-def _series(case: Case, name: Quantity, field: str, asked: Tolerance, tie: int | None, factor: float = 1.0) -> Check:
-    """A tolerance that the user gives is used as it is. The default one is never tighter than the noise."""
-    rtol, atol = _TOLERANCES[case.precision if case.level == "rounding" else case.level][name]
-    if asked == Tolerance() and case.level == "rounding":
-        atol = max(atol, case.margin * noise.series_noise(case.samples, field, tie))
-    # Runs that are meant to differ drift apart, and then their gradients say little.
-    steps = slice(1 if (case.level, name) == ("approximate", "grad_norm") else None)
-    return check_series(
-        name,
-        getattr(case.baseline, field)[steps],
-        [factor * value for value in getattr(case.candidate, field)[steps]],
-        rtol=rtol if asked.rtol is None else asked.rtol,
-        atol=atol if asked.atol is None else asked.atol,
-    )
-
-
-def _loss(case: Case, tie: int | None) -> Check:
-    """What scripts log is compared only with its like."""
-    runs = case.baseline, case.candidate, *(sample.run for sample in case.samples)
-    if not case.has_script or all(run.logged for run in runs):
-        return _series(case, "loss", "losses", case.settings.loss, tie)
-    factor = scripts.loss_factor(case.baseline, case.candidate) if case.baseline.probed_steps else 1.0
-    check = _series(case, "loss", "backward_losses", case.settings.loss, tie, factor)
-    if check.verdict == "not_checked":
-        return dataclasses.replace(
-            check, summary="backward was given no single number, and {loss_file} was not written"
-        )
-    scaled = f", the candidate's times {factor:g}" if factor != 1 else ""
-    return dataclasses.replace(
-        check,
-        summary=f"{check.summary}; as backward saw it{scaled}",
-        details=check.details | {"backward_factor": factor},
-    )
-
-
-def _probe_checks(evidence: Evidence, settings: Checks) -> list[Check]:
+def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
+    gradients = tensors.check_parameters("gradients", evidence, "gradient", "gradient")
     checks = [
         tensors.check_weights(evidence),
-        tensors.check_batch(evidence),
-        tensors.check_outputs(evidence),
-        tensors.check_replicas(evidence),
-        tensors.check_parameters("gradients", evidence, "gradient", "gradient"),
+        *batches.check_batch_and_outputs(case, evidence, loss, gradients),
+        check_replicas(evidence),
+        gradients,
         tensors.check_parameters("clipping", evidence, "clipping", "clipping"),
         tensors.check_learning_rate(evidence),
     ]
-    if evidence.level != "approximate":
-        return [*checks, tensors.check_parameters("updates", evidence, "update", "update")]
-    final = tensors.check_parameters("final_weights", evidence, "final", "update")
-    return [*checks, tensors.check_movement(evidence, settings.sqnr.updates), final]
+    if case.level == "approximate":
+        checks.append(tensors.check_movement(evidence, case.settings.sqnr.updates))
+        checks.append(tensors.check_parameters("final_weights", evidence, "final", "update"))
+    else:
+        checks.append(tensors.check_parameters("updates", evidence, "update", "update"))
+    checks += filter(None, [check_clip_limit(case.baseline, case.candidate)])
+    return [*checks, *check_restarts(case.baseline, case.candidate), *check_script_state(case)]
+
+
+def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
+    tie = evidence.tie.step if evidence and evidence.tie else None
+    loss = check_loss(case, tie)
+    checks = [loss, check_grad_norm(case, tie)]
+    if evidence:
+        checks += _probe_checks(case, evidence, loss)
+    else:
+        checks += [Check(name, "not_checked", "the probe was off") for name in _PROBED]
+    runs = case.baseline, case.candidate
+    others = completeness.check_steps(*runs), check_memory_saving(*runs, case.settings.memory_saving)
+    return [*checks, *filter(None, others)]
 
 
 def _failed(case: Case, checks: list[Check]) -> Judgement | None:
-    failures = sorted(
-        ((check.divergence, check) for check in checks if check.divergence), key=lambda item: item[0].order
-    )
-    if not failures:
-        # What went wrong may lie outside the steps of training.
-        other = next((check for check in checks if check.verdict == "fail"), None)
-        return (
-            Judgement("fail", f"The {other.name} check failed: {other.summary}.", diagnosis=(other.summary,))
-            if other
-            else None
+    if any(check.name == "weights" and check.details.get("rename") for check in checks):
+        return None  # tensors that were not matched explain any difference in the others
+    if divergences := [check.divergence for check in checks if check.divergence]:
+        first = min(divergences, key=lambda divergence: divergence.order)
+        if excuse := scripts.excuse(first, case.baseline, case.candidate, checks):
+            return Judgement("error", excuse)
+        found = explain(case, first, checks)
+        return Judgement(
+            "fail", found.reason, first_divergence=first, diagnosis=found.diagnosis, likely_causes=found.likely_causes
         )
-    first = failures[0][0]
-    if excuse := scripts.excuse(first, case.baseline, case.candidate, checks):
-        return Judgement("error", excuse)
-    # A wrong loss is best explained by what it does to the gradients.
-    related = {first.quantity, *(("gradient",) if first.quantity == "loss" else ())}
-    findings = [
-        finding
-        for divergence, check in failures
-        if divergence.step == first.step and divergence.quantity in related
-        for finding in check.findings
-    ]
-    if first.quantity != "loss" or any(check.name == "outputs" and check.verdict != "not_checked" for check in checks):
-        findings += patterns.context_findings(first.quantity, case.baseline.spec, case.candidate.spec)
-    if [check.name for _, check in failures] == ["loss"] and case.has_script and case.candidate.logged:
-        findings.append("the gradients agree, so look at what the script logs: it may be one rank's own loss")
-    findings += scripts.hints(first, case.baseline, case.candidate, checks)
-    where = _WORDS.get(first.quantity, f"the {first.quantity}")
-    reason = f"The runs first differ at step {first.step}, in {where}: {findings[0]}."
-    return Judgement("fail", reason, first_divergence=first, diagnosis=tuple(findings))
+    for check in checks:
+        if check.verdict == "fail":  # outside the steps of training
+            return Judgement("fail", f"The {check.name} check failed: {check.summary}.", diagnosis=(check.summary,))
+    return None
 
 
 def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) -> str | None:
-    """Why a pair in which nothing failed still has no pass."""
+    """Why a pair in which nothing failed still has no pass, if it has none."""
     settings = case.settings
-    required = settings.require if case.has_script and settings.require else ["loss", *settings.require]
+    compared = [name for name in settings.require if name != "effect"]
+    required = compared if case.has_script and compared else ["loss", *compared]
     for check in checks:
         if check.verdict == "error":
             return f"No verdict: {check.summary}."
         if check.verdict == "not_checked" and check.name in required:
             return f"The required check '{check.name}' could not be made: {check.summary}."
-    for side, run in (("baseline", case.baseline), ("candidate", case.candidate)):
-        if run.logged and len(run.losses) != run.steps:
+        if check.unseen_steps and check.name in required:
+            return f"The required check '{check.name}' could not be made at step {check.unseen_steps[0]}."
+    for side, run in case.sides.items():
+        if run.logged and len(run.losses) not in (run.steps, run.steps + len(run.first_rank.skipped_before)):
             return f"The {side} logged {len(run.losses)} losses for {run.steps} steps."
     if sensitivity is None:
         needed = "gradients" in settings.require or settings.sensitivity
@@ -193,61 +117,49 @@ def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) 
     return None
 
 
-def _obstacle(case: Case, proofs: list[Check]) -> str | None:
-    """Why the two runs are not compared at all."""
-    for proof in proofs:
-        if proof.verdict != "pass":
-            return f"{proof.summary[0].upper()}{proof.summary[1:]}."
-    if how := noise.unrepeatable(case.samples, noise.UNITS[case.baseline_precision]):
-        mend = "Seed torch, random and numpy in the script, as transformers.set_seed does"
-        weights = ", or set copy_weights=true" if "weights" in how else ""
-        return f"The baseline does not repeat itself: run again, it {how}. {mend}{weights}."
-    return scripts.incomparable(case.baseline, case.candidate, case.level)
-
-
-def _compare(case: Case, evidence: Evidence | None, tie: int | None) -> list[Check]:
-    checks = [_loss(case, tie), _series(case, "grad_norm", "grad_norms", case.settings.grad_norm, tie)]
-    if evidence is None:
-        return [*checks, *(Check(name, "not_checked", "the probe was off") for name in _PROBED)]
-    checks += _probe_checks(evidence, case.settings)
-    checks += filter(
-        None, [check_clip_limit(case.baseline, case.candidate), *check_restarts(case.baseline, case.candidate)]
+def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judgement:
+    """The judgement of a pair in which nothing failed: a pass, with all that it does not show, or an error."""
+    sensitivity = find_sensitivity(evidence) if evidence else None
+    identical = evidence is not None and effect.bit_identical(evidence.comparison)
+    unproven = unproven_keys(case.baseline, case.candidate, case.differences, checks)
+    if "effect" in case.settings.require:
+        checks = [*checks, effect.check_effect(case, unproven, identical)]
+    if evidence:
+        unproven += completeness.unobserved_tensors(evidence.comparison)
+    problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(case.baseline, case.candidate, checks)
+    judgement = Judgement(
+        "error" if problem else "pass",
+        problem or "",
+        tuple(checks),
+        sensitivity=sensitivity,
+        unproven=tuple(unproven),
+        not_checked=effect.not_checked(checks),
+        bit_identical=identical,
     )
-    unit = noise.UNITS[case.baseline_precision]
-    checks += check_script_state(case.baseline, case.candidate, case.samples, margin=case.margin, unit=unit)
-    if case.has_script and case.level != "approximate" and scripts.batches_differ_in_form_only(checks):
-        why = "the inputs differ, as with other padding, and yet give the same loss and gradients"
-        return [
-            Check(check.name, "not_checked", why) if check.name in ("batch", "outputs") else check for check in checks
-        ]
-    return checks
+    if problem:
+        return judgement
+    statement = sensitivity.statement if sensitivity else "losses alone are weak evidence"
+    reason = " ".join([f"The runs agree: {statement}.", *effect.caveats(judgement)])
+    return dataclasses.replace(judgement, reason=reason)
 
 
 def judge(case: Case) -> Judgement:
     runs = case.baseline, case.candidate
+    if gap := _incomplete(case):
+        return Judgement("error", gap)
     proofs = [check_feature(*runs), *filter(None, [check_environments(*runs)])]
     if obstacle := _obstacle(case, proofs):
         return Judgement("error", obstacle, tuple(proofs))
-    evidence, tie = _evidence(case) if all(run.probed_steps for run in runs) else (None, None)
-    checks = [*proofs, *_compare(case, evidence, tie and tie[0])]
-    checks += filter(None, [check_memory_saving(*runs, case.settings.memory_saving)])
+    evidence = gather_evidence(case) if all(run.probed_steps for run in runs) else None
+    checks = [*proofs, *_compare(case, evidence)]
+    if failure := _failed(case, checks):
+        judgement = dataclasses.replace(failure, checks=tuple(checks))
+    else:
+        judgement = _agreed(case, evidence, checks)
     notes = list(scripts.notes(*runs))
-    if scripts.clips_unseen(*runs):
-        notes.append("only one side clips through torch's functions, so the gradients are compared after clipping")
-    if tie:
+    if evidence and (tie := evidence.tie):
         notes.append(
-            f"{tie[1]} broke a routing tie the other way at step {tie[0]}; the limits allow for that from there on"
+            f"{tie.router} broke a routing tie the other way at step {tie.step}; "
+            "the limits allow for that from there on"
         )
-    # Tensors that were not matched explain any difference in the others.
-    unmatched = any(check.name == "weights" and check.details.get("rename") for check in checks)
-    judgement = None if unmatched else _failed(case, checks)
-    if judgement is None:
-        sensitivity = find_sensitivity(evidence) if evidence else None
-        statement = sensitivity.statement if sensitivity else "losses alone are weak evidence"
-        problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(*runs, checks)
-        judgement = Judgement(
-            "error" if problem else "pass", problem or f"The runs agree: {statement}.", sensitivity=sensitivity
-        )
-    return dataclasses.replace(
-        judgement, checks=tuple(checks), notes=tuple(notes), maps=evidence.maps() if evidence else ()
-    )
+    return dataclasses.replace(judgement, notes=tuple(notes), maps=evidence.maps() if evidence else ())

@@ -1,5 +1,7 @@
 """What a feature promises besides equal numbers."""
 
+import math
+
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.config.schema import Bounds
 from orchestrator.record.run import Run
@@ -14,11 +16,11 @@ def check_clip_limit(baseline: Run, candidate: Run) -> Check | None:
     sides = {
         side: run
         for side, run in (("baseline", baseline), ("candidate", candidate))
-        if run.spec["side"]["train"]["clip_norm"] and run.was_asked("train.clip_norm")
+        if run.spec.side.train.clip_norm and run.spec.was_asked("train.clip_norm")
     }
     largest = 0.0
     for side, run in sides.items():
-        limit, slack = run.spec["side"]["train"]["clip_norm"], _SLACK[run.spec["side"]["model"]["dtype"]]
+        limit, slack = run.spec.side.train.clip_norm or math.inf, _SLACK[run.spec.side.model.dtype]
         for step in range(1, run.probed_steps + 1):
             norm = float(read_step(run.folder, step)["clipping.squares"].sum().sqrt())
             largest = max(largest, norm / limit)
@@ -34,8 +36,8 @@ def check_memory_saving(baseline: Run, candidate: Run, bounds: Bounds) -> Check 
     """The bounds are in units of a rank's gradients, so that they hold for a model of any size."""
     if bounds == Bounds():
         return None
-    ours, theirs = (max(rank["peak_memory_bytes"] for rank in run.observed) for run in (baseline, candidate))
-    gradients = max(rank["gradient_bytes"] for rank in baseline.observed)
+    ours, theirs = (max(rank.peak_memory_bytes for rank in run.observed) for run in (baseline, candidate))
+    gradients = max(rank.gradient_bytes for rank in baseline.observed)
     saving = (ours - theirs) / gradients
     low, high = bounds.min or 0.0, float("inf") if bounds.max is None else bounds.max
     summary = (

@@ -8,18 +8,18 @@ from orchestrator.checks.numeric.limits import RESOLUTION
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record import files
 from orchestrator.record.run import Run
-from orchestrator.record.trace import Step, read_file, read_step
+from orchestrator.record.trace import ModelTensors, Step, read_file, read_step
 
 
 def values_differ(saved: Step, loaded: Step, key: str) -> torch.Tensor:
     ours, theirs = (state[f"{key}.sketch"].double() for state in (saved, loaded))
     size = torch.maximum(saved[f"{key}.squares"].sqrt(), ours.norm(dim=1))  # the squares of a tiny moment underflow
-    return (saved[f"{key}.bits"] != loaded[f"{key}.bits"]) | ((theirs - ours).norm(dim=1) > RESOLUTION * size)
+    return (saved[f"{key}.bits"] != loaded[f"{key}.bits"]) | ~((theirs - ours).norm(dim=1) <= RESOLUTION * size)
 
 
 def _check_restart(run: Run, step: int) -> Check:
     saved, loaded = (read_file(run.folder / files.probe_state(moment, step)) for moment in ("saved", "loaded"))
-    names = list(read_step(run.folder, 0).notes["parameters"])
+    names = list(ModelTensors.of(read_step(run.folder, 0)).parameters)
 
     def failure(finding: str, tensor: str | None = None) -> Check:
         return Check("checkpoint", "fail", finding, {}, Divergence(step + 1, "checkpoint", tensor), (finding,))
@@ -30,7 +30,7 @@ def _check_restart(run: Run, step: int) -> Check:
         if key != "weights" and key not in loaded.notes["keys"]:
             return failure(f"the optimizer's {key} was saved at step {step}, and is empty after loading")
         changed = values_differ(saved, loaded, key) | (saved[f"{key}.seen"] != loaded[f"{key}.seen"])
-        changed |= loaded[f"{key}.spread"] > saved[f"{key}.spread"]  # a replica that got something else
+        changed |= ~(loaded[f"{key}.spread"] <= saved[f"{key}.spread"])  # a replica that got something else
         if changed.any():
             name, what = names[int(changed.nonzero()[0])], "value" if key == "weights" else f"optimizer's {key}"
             count = f"{int(changed.sum())} of {len(names)} tensors"
@@ -49,8 +49,8 @@ def _check_audit(run: Run) -> Check:
 
 
 def check_restarts(*runs: Run) -> Iterator[Check]:
-    restarts = [_check_restart(run, segment["spec"]["last_step"]) for run in runs for segment in run.earlier]
-    audits = [_check_audit(run) for run in runs if run.spec["side"]["checkpoint"]["audit"]]
+    restarts = [_check_restart(run, segment.spec.last_step) for run in runs for segment in run.earlier]
+    audits = [_check_audit(run) for run in runs if run.spec.side.checkpoint.audit]
     for checks in (restarts, audits):
         if checks:
             yield next((check for check in checks if check.verdict != "pass"), checks[-1])

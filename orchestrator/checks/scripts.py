@@ -2,48 +2,70 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.verdict import Check, Divergence
+from orchestrator.record.observed import CheckpointFacts, Observed
 from orchestrator.record.run import Run
 
 
+def _checkpoints(run: Run) -> list[CheckpointFacts]:
+    return [rank.checkpoints for rank in run.observed if rank.checkpoints]
+
+
 def resumed_unasked(roles: dict[str, Run]) -> str | None:
-    seen = {role: [rank["checkpoints"] for rank in run.observed] for role, run in roles.items() if run.is_script}
-    saved = {path for ranks in seen.values() for rank in ranks for path in rank["saved"]}
-    for role, ranks in seen.items():
-        sources = [rank["optimizer_from"] or min(saved.intersection(rank["loaded"]), default=None) for rank in ranks]
-        if any(sources) and not roles[role].spec["side"]["recipe"]["resumes"]:
-            return (
-                f"The {role} resumed from {next(filter(None, sources))}, which is another run's. Give the script "
-                "{output_dir} to save in, or set recipe.resumes=true if it is meant to start there."
-            )
+    saved = {path for run in roles.values() for rank in _checkpoints(run) for path in rank.saved}
+    for role, run in roles.items():
+        for rank in _checkpoints(run):
+            source = rank.optimizer_from or min(saved.intersection(rank.loaded), default=None)
+            if source and not run.spec.side.recipe.resumes:
+                return (
+                    f"The {role} resumed from {source}, which is another run's. Give the script "
+                    "{output_dir} to save in, or set recipe.resumes=true if it is meant to start there."
+                )
     return None
 
 
 def incomparable(baseline: Run, candidate: Run, level: str) -> str | None:
+    """Why runs that computed in different precisions, which nobody declared, cannot be held to each other."""
+    if level == "approximate":
+        return None
     ours, theirs = baseline.precision(), candidate.precision()
-    declared = all(run.was_asked("train.precision") for run in (baseline, candidate))
-    if ours and theirs and ours != theirs and level != "approximate" and not declared:
+    declared = all(run.spec.was_asked("train.precision") for run in (baseline, candidate))
+    if ours and theirs and ours != theirs and not declared:
         return (
             f"The baseline computed in {ours} and the candidate in {theirs}. If that is meant, say so: "
             f"baseline.train.precision={ours} candidate.train.precision={theirs}."
         )
+    in_tf32 = [any(rank.tf32 for rank in run.observed) for run in (baseline, candidate)]
+    if in_tf32[0] != in_tf32[1] and {ours, theirs} <= {"fp32", None}:
+        return (
+            f"Only the {'baseline' if in_tf32[0] else 'candidate'} computed in TF32. If that is meant, set "
+            "checks.level=approximate. If not, set env.NVIDIA_TF32_OVERRIDE=0."
+        )
     return None
 
 
-def _same_size(checks: list[Check]) -> bool:
+def batches_have_one_size(checks: list[Check]) -> bool:
     return any(check.name == "batch" and check.details.get("same_size") for check in checks)
+
+
+def outputs_were_seen(checks: list[Check]) -> bool:
+    return any(check.name == "outputs" and check.verdict != "not_checked" for check in checks)
+
+
+def _draw_apart(baseline: Run, candidate: Run, digest: Callable[[Observed], int | None]) -> bool:
+    """Whether both sides drew random numbers, and not the same ones."""
+    ours, theirs = (set(map(digest, run.observed)) - {None} for run in (baseline, candidate))
+    return bool(ours and theirs and ours != theirs)
 
 
 def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]) -> str | None:
     """Why this difference would be there even if the feature were right."""
-    skipped = [
-        [step for step in run.observed[0]["skipped_before"] if step <= first.step] for run in (baseline, candidate)
-    ]
+    skipped = [[step for step in run.first_rank.skipped_before if step <= first.step] for run in (baseline, candidate)]
     if skipped[0] != skipped[1]:
         return (
             f"The gradient scaler skipped {len(skipped[0])} of the baseline's batches and {len(skipped[1])} of the "
@@ -51,22 +73,16 @@ def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]
         )
     if not (baseline.is_script or candidate.is_script):
         return None
-
-    def draw_apart(fact: str) -> bool:
-        ours, theirs = ({rank[fact] for rank in run.observed} - {None} for run in (baseline, candidate))
-        return bool(ours and theirs and ours != theirs)
-
-    if first.quantity == "batch" and _same_size(checks) and draw_apart("random_batches"):
+    other_batches = first.quantity == "batch" and batches_have_one_size(checks)
+    if other_batches and _draw_apart(baseline, candidate, lambda rank: rank.random_batches):
         return (
             f"The batches differ from step {first.step}, and the script draws other random numbers for them on each "
             "side, as noise, masking or shuffling do. Draw them for the whole batch from one seed, and then split it."
         )
-    forward_seen = any(check.name == "outputs" and check.verdict != "not_checked" for check in checks)
     # Numbers that no module drew may have been drawn after the model's output.
-    later = not forward_seen or not baseline.observed[0]["first_random_module"]
-    if (first.quantity == "forward" or (later and first.quantity in ("loss", "gradient"))) and draw_apart(
-        "random_draws"
-    ):
+    may_show_later = not outputs_were_seen(checks) or not baseline.first_rank.first_random_module
+    spoiled = ("forward", "loss", "gradient") if may_show_later else ("forward",)
+    if first.quantity in spoiled and _draw_apart(baseline, candidate, lambda rank: rank.random_draws):
         return (
             f"The forward pass draws random numbers, first in {baseline.first_random_draw}, and these two sides cannot "
             "draw the same ones. Turn dropout and other noise off in the script, or give both sides one layout."
@@ -74,39 +90,37 @@ def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]
     return None
 
 
-def hints(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]) -> Iterator[str]:
-    if not (baseline.is_script or candidate.is_script):
-        return
-    ours, theirs = baseline.observed[0], candidate.observed[0]
-    if first.quantity == "weights":
-        yield "seed the script alike on every rank, or give the candidate the baseline's weights with copy_weights=true"
-    if first.quantity == "batch" and _same_size(checks):
+def _kernel_notes(ours: Observed, theirs: Observed) -> Iterator[str]:
+    def show(kinds: list[str] | None) -> str:
+        return " and ".join(kinds or ["none"])
+
+    if ours.device == "cuda" and ours.attention_kernels != theirs.attention_kernels:
         yield (
-            "a shuffled order must not depend on the number of ranks: give the DataLoader a seeded generator, or "
-            "accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
+            f"the fused attention kernel was {show(ours.attention_kernels)} in the baseline and "
+            f"{show(theirs.attention_kernels)} in the candidate"
         )
-    elif first.quantity == "batch" and not any("{micro_batch}" in argument for argument in candidate.spec["args"]):
-        yield "if the script takes a batch size for each rank, give it {micro_batch} in recipe.args"
-    if first.quantity == "forward" and ours["batch_norm"] and ours["micro_batch"] != theirs["micro_batch"]:
-        yield f"likely cause: {ours['batch_norm']} normalises over each micro-batch, and those differ in size"
-    for side, run, other in (("baseline", baseline, theirs), ("candidate", candidate, ours)):
-        if first.quantity == "forward" and run.observed[0]["random_draws"] and not other["random_draws"]:
-            yield f"likely cause: only the {side} draws random numbers, first in {run.first_random_draw}"
+    if ours.tf32_allowed != theirs.tf32_allowed and not (ours.tf32 or theirs.tf32):
+        yield (
+            f"torch's flags allow TF32 for {show(ours.tf32_allowed)} in the baseline and {show(theirs.tf32_allowed)} "
+            "in the candidate. It was held off, in all but Triton's kernels; env.NVIDIA_TF32_OVERRIDE=1 lets it on"
+        )
 
 
 def notes(baseline: Run, candidate: Run) -> Iterator[str]:
-    ranks = [rank for run in (baseline, candidate) if run.is_script for rank in run.observed]
-    if saved := sorted({path for rank in ranks for path in rank["checkpoints"]["saved"]}):
+    if saved := sorted({path for run in (baseline, candidate) for rank in _checkpoints(run) for path in rank.saved}):
         yield f"the script saved to {saved[0]}, outside {{output_dir}}"
-    if skipped := baseline.observed[0]["skipped_before"]:
+    if skipped := baseline.first_rank.skipped_before:
         yield f"the gradient scaler skipped {len(skipped)} of the baseline's batches, which are not compared"
-    if baseline.is_script and baseline.observed[0]["stopped"]:
+    if baseline.first_rank.stopped:
         yield f"the script was stopped after {baseline.steps} steps"
+    if clips_unseen(baseline, candidate):
+        yield "only one side clips through torch's functions, so the gradients are compared after clipping"
+    yield from _kernel_notes(baseline.first_rank, candidate.first_rank)
 
 
 def clips_unseen(baseline: Run, candidate: Run) -> bool:
-    """One side may clip with code of its own, and then its gradients are seen only afterwards."""
-    clipping = [bool(run.observed[0]["clipped_steps"]) for run in (baseline, candidate)]
+    """Whether one side may clip with code of its own. Its gradients are then seen only afterwards."""
+    clipping = [bool(run.first_rank.clipped_steps) for run in (baseline, candidate)]
     return baseline.is_script and candidate.is_script and clipping[0] != clipping[1]
 
 
@@ -122,9 +136,7 @@ def loss_factor(baseline: Run, candidate: Run) -> float:
     if not (baseline.backward_losses and candidate.backward_losses):
         return 1.0
     counts = [
-        count
-        for run in (baseline, candidate)
-        for count in (len(run.observed), *run.observed[0]["backward_passes"][-1:])
+        count for run in (baseline, candidate) for count in (len(run.observed), *run.first_rank.backward_passes[-1:])
     ]
     factors = [1.0]
     for count in filter(None, counts):
@@ -132,20 +144,11 @@ def loss_factor(baseline: Run, candidate: Run) -> float:
     return min(factors, key=lambda factor: abs(factor * candidate.backward_losses[0] - baseline.backward_losses[0]))
 
 
-def batches_differ_in_form_only(checks: list[Check]) -> bool:
-    """Other padding, or features that were rounded otherwise, change a batch's fingerprint and no gradient."""
-    found = {check.name: check for check in checks}
-    batch, gradients = found["batch"].divergence, found["gradients"]
-    if batch is None or gradients.verdict == "not_checked":
-        return False
-    return all(check.divergence is None or check.divergence.step > batch.step for check in (gradients, found["loss"]))
-
-
 def ranks_idle(baseline: Run, candidate: Run, checks: list[Check]) -> str | None:
     """Where the batches were not seen, only the losses can show that the ranks shared the data out."""
     unseen = any(check.name == "batch" and check.verdict == "not_checked" for check in checks)
     for side, run in (("baseline", baseline), ("candidate", candidate)):
-        layout, digests = run.spec["side"]["parallelism"], {rank["loss_digest"] for rank in run.observed}
-        if unseen and run.is_script and layout["dp_replicate"] * layout["dp_shard"] > 1 and len(digests) == 1:
+        digests = {rank.loss_digest for rank in run.observed}
+        if unseen and run.is_script and run.spec.side.parallelism.data_ranks > 1 and len(digests) == 1:
             return f"No verdict: all the {side}'s ranks got the same losses, so nothing shows that they split the data."
     return None

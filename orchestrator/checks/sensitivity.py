@@ -2,25 +2,32 @@
 
 import torch
 
+from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.numeric.limits import fitted_scale, zero_gradient
-from orchestrator.checks.tensors import Evidence
 from orchestrator.checks.verdict import Sensitivity, percent
 
 _SKETCH_ERROR = 1.15  # five standard deviations of a sketch's estimate
 WEAK = 0.01
 
 
+def caught_errors(evidence: Evidence) -> torch.Tensor:
+    """By step and tensor, the relative error in a gradient that could not have passed; NaN where none is judged."""
+    gradient, limit = evidence.comparison["gradient"], evidence.limits.error["gradient"]
+    judged = gradient.compared & (gradient.norm > 0) & limit.isfinite() & ~zero_gradient(evidence.comparison)
+    # An error could hide behind the difference that is already there.
+    return (_SKETCH_ERROR * (limit + gradient.error) / gradient.norm).where(judged, torch.nan)
+
+
 def find_sensitivity(evidence: Evidence) -> Sensitivity | None:
-    gradient, limits = evidence.comparison["gradient"], evidence.limits
-    rounding_only = zero_gradient(evidence.comparison)
-    judged = gradient.compared & (gradient.norm > 0) & limits.error["gradient"].isfinite() & ~rounding_only
+    gradient, limits, caught = evidence.comparison["gradient"], evidence.limits, caught_errors(evidence)
+    judged = ~caught.isnan()
     if not judged[0].any():
         return None
-    left_out = tuple(name for name, zero in zip(gradient.names, rounding_only, strict=True) if zero)
+    left_out = tuple(
+        name for name, zero in zip(gradient.names, zero_gradient(evidence.comparison), strict=True) if zero
+    )
     if limits.bits:
         return Sensitivity(0.0, 0.0, 0.0, 0.0, (), "any changed bit in a gradient would have been caught", weak=False)
-    # An error could hide behind the difference that is already there.
-    caught = (_SKETCH_ERROR * (limits.error["gradient"] + gradient.error) / gradient.norm).where(judged, torch.nan)
     first = caught[0][judged[0]]
     worst, median, scale, overall = (
         float(first.max()),

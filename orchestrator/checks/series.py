@@ -4,6 +4,7 @@ import array
 import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -30,6 +31,14 @@ def _first_not_finite(values: torch.Tensor) -> float:
     return min((~values.isfinite()).nonzero()[:1, 0].add(1).tolist(), default=math.inf)
 
 
+@dataclass(frozen=True)
+class _Tolerance:
+    rtol: float
+    atol: float
+    noise: torch.Tensor  # by step, how far the noise raises atol
+    rounding: torch.Tensor  # by step, how much of a difference may come from the digits that were logged
+
+
 def check_series(
     name: Quantity,
     baseline: Sequence[float],
@@ -39,38 +48,45 @@ def check_series(
     atol: float,
     steps: list[int] | range = range(1, 2**62),
     rounding: torch.Tensor | None = None,
+    noise: torch.Tensor | None = None,
 ) -> Check:
-    """`rounding` is how much of each difference may come from the digits that were logged."""
+    """By step, `rounding` is added to `atol`, and `noise` replaces it where it is larger."""
     if not baseline or not candidate:  # which `assert_close` alone would pass, as it would two infinities
         return Check(name, "not_checked", f"the {'candidate' if baseline else 'baseline'} logged none")
     shared = min(len(baseline), len(candidate))
     series = as_tensor(baseline), as_tensor(candidate)
     ours, theirs = (values[:shared] for values in series)
-    tolerance = atol + rtol * ours.abs() + (0.0 if rounding is None else rounding)
-    check = _judge(name, *series, (rtol, atol), steps, rounding)
-    return dataclasses.replace(check, curve=pictures.curve(steps, ours, theirs, tolerance))
+    raised = torch.zeros_like(ours)
+    if noise is not None:
+        raised[: len(noise)] = (noise[:shared] - atol).clamp(min=0)
+    tolerance = _Tolerance(rtol, atol, raised, torch.zeros_like(ours) if rounding is None else rounding)
+    check = _judge(name, *series, tolerance, steps)
+    allowed = atol + rtol * ours.abs() + tolerance.noise + tolerance.rounding
+    return dataclasses.replace(check, curve=pictures.curve(steps, ours, theirs, allowed))
+
+
+def _nearer(ours: torch.Tensor, theirs: torch.Tensor, slack: torch.Tensor) -> torch.Tensor:
+    """Their values, each moved towards ours by its own slack, since `assert_close` takes one tolerance for all."""
+    difference = theirs - ours
+    remaining = (difference.abs() - slack[: len(ours)] * (1 + 1e-9)).clamp(min=0)
+    return theirs.where(slack[: len(ours)] == 0, ours + difference.sign() * remaining)
 
 
 def _judge(
-    name: Quantity,
-    baseline: torch.Tensor,
-    candidate: torch.Tensor,
-    tolerance: tuple[float, float],
-    steps: Sequence[int],
-    rounding: torch.Tensor | None,
+    name: Quantity, baseline: torch.Tensor, candidate: torch.Tensor, tolerance: _Tolerance, steps: Sequence[int]
 ) -> Check:
-    rtol, atol = tolerance
+    rtol, atol = tolerance.rtol, tolerance.atol
     broken = _first_not_finite(baseline), _first_not_finite(candidate)
     shared = min(len(baseline), len(candidate))
     sound = int(min(shared, min(broken) - 1))
     ours, theirs = baseline[:sound], candidate[:sound]
     largest = float((theirs - ours).abs().max()) if sound else math.nan
-    if rounding is not None:
-        slack = rounding[:sound] * (1 + 1e-9)
-        theirs = ours + ((theirs - ours).abs() - slack).clamp(min=0)
+    theirs = _nearer(ours, theirs, tolerance.rounding)
     whole = sound == len(baseline) == len(candidate)
     usual = whole and _are_close(ours, theirs, USUAL_TOLERANCE, USUAL_TOLERANCE)
-    details = {"rtol": rtol, "atol": atol, "max_difference": largest, "within_2_percent": usual}
+    theirs = _nearer(ours, theirs, tolerance.noise)
+    first_atol, last_atol = atol + float(tolerance.noise[0]), atol + float(tolerance.noise.max())
+    details = {"rtol": rtol, "atol": last_atol, "max_difference": largest, "within_2_percent": usual}
 
     def failure(index: int, finding: str) -> Check:
         return Check(
@@ -86,11 +102,9 @@ def _judge(
         return failure(sound, f"the {'baseline' if broken[0] < broken[1] else 'candidate'}'s {name} is NaN or infinite")
     if not whole:
         return failure(sound, f"the candidate has {len(candidate)} steps and the baseline {len(baseline)}")
-    coarsest = 0.0 if rounding is None else float(rounding.max())
-    logged = f", and {coarsest:.1g} for the digits logged" if coarsest > 1e-9 else ""
-    return Check(
-        name,
-        "pass",
-        f"largest difference {largest:.1e} (assert_close, rtol {rtol:.2g}, atol {atol:.2g}{logged})",
-        details,
-    )
+    limits = f"rtol {rtol:.2g}, atol {first_atol:.2g}"
+    if f"{last_atol:.2g}" != f"{first_atol:.2g}":
+        limits += f" rising to {last_atol:.2g}"
+    if (coarsest := float(tolerance.rounding.max())) > 1e-9:
+        limits += f", and {coarsest:.1g} for the digits logged"
+    return Check(name, "pass", f"largest difference {largest:.1e} (assert_close, {limits})", details)

@@ -50,6 +50,7 @@ class Check:
     divergence: Divergence | None = None
     findings: tuple[str, ...] = ()  # what the failure looks like, the most telling first
     curve: Curve | None = field(default=None, compare=False, repr=False)
+    unseen_steps: tuple[int, ...] = ()  # at which a check that passed had nothing to compare
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Judgement:
     diagnosis: tuple[str, ...] = ()
     sensitivity: Sensitivity | None = None
     notes: tuple[str, ...] = ()
+    likely_causes: tuple[str, ...] = ()  # the lines of the diagnosis that are guessed from the configs
+    # The next three qualify a pass.
+    unproven: tuple[str, ...] = ()  # what differs between the sides, or was trained, and was not observed
+    not_checked: tuple[str, ...] = ()  # the checks that could not be made, or not at every step
+    bit_identical: bool = False
     maps: tuple[ErrorMap, ...] = field(default=(), compare=False, repr=False)
 
 

@@ -12,7 +12,6 @@ from orchestrator.engine.threads import one_thread
 from orchestrator.errors import UsageError
 from orchestrator.logs.detect import read_log
 from orchestrator.logs.loss_log import Log
-from orchestrator.plan.differences import default_level, recorded_differences
 from orchestrator.plan.spec import Plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -35,7 +34,7 @@ def _open(path: Path, column: str | None) -> Run | Log:
 def _describe(side: Run | Log) -> dict[str, Any]:
     if isinstance(side, Log):
         return {"dir": str(side.path), "cached": False, "world_size": None, "device": None}
-    return {"dir": str(side.folder), "cached": False, **{key: side.spec[key] for key in ("world_size", "device")}}
+    return {"dir": str(side.folder), "cached": False, "world_size": side.spec.world_size, "device": side.spec.device}
 
 
 def _judge(ours: Run | Log, theirs: Run | Log, request: Request) -> Judgement:
@@ -44,8 +43,7 @@ def _judge(ours: Run | Log, theirs: Run | Log, request: Request) -> Judgement:
 
     checks = request.config.checks
     if isinstance(ours, Run) and isinstance(theirs, Run):
-        level = checks.level or default_level(recorded_differences(ours.spec, theirs.spec), ours.spec, theirs.spec)
-        return judge_folders(ours, theirs, level, checks)
+        return judge_folders(ours, theirs, checks)
     first, second = (side if isinstance(side, Log) else read_log(side.folder / files.LOSSES) for side in (ours, theirs))
     asked = any(line.startswith("checks.require=") for line in request.points[0].overrides)
     if checks.sensitivity or checks.level not in (None, "exact"):

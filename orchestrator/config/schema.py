@@ -6,13 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from orchestrator.config.options.option import Level as Level
 from orchestrator.config.side import Side
 from orchestrator.config.values import AnyCase, Count, NonNegative, Positive, Section, Size, Text
 
-Level = Literal["exact", "rounding", "approximate"]
 # In causal order: within a step, each can only be spoiled by those before it.
 Quantity = Literal["checkpoint", "weights", "batch", "forward", "loss", "gradient", "clipping", "grad_norm", "update"]
-CheckName = Literal["weights", "batch", "outputs", "loss", "gradients", "grad_norm", "clipping", "updates", "replicas"]
+CheckName = Literal[
+    "weights", "batch", "outputs", "loss", "gradients", "grad_norm", "clipping", "updates", "replicas", "effect"
+]
 
 
 @dataclass(frozen=True, kw_only=True)

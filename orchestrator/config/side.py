@@ -3,9 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
-from orchestrator.config.values import AnyCase, Count, NonNegative, Positive, Precision, Section, Size, Text, TorchName
+from orchestrator.config.values import (
+    AnyCase,
+    Count,
+    NonNegative,
+    Positive,
+    Precision,
+    Section,
+    SequenceLength,
+    Size,
+    Text,
+    TorchName,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +81,7 @@ class Train(Section):
     steps: Size = 10
     global_batch: Size = 8
     grad_accum: Size = 1
-    seq_len: Annotated[Size, Field(ge=4)] = 64
+    seq_len: SequenceLength = 64
     precision: Precision = "fp32"
     seed: Count = 0
     optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
@@ -135,6 +144,11 @@ class Side(Layout):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     python: Text | None = None
     env: dict[str, Text] = field(default_factory=dict)
+
+    @property
+    def is_script(self) -> bool:
+        """Whether this side is a user's own script, which has its own model, data and defaults."""
+        return self.recipe.name == "script"
 
     @property
     def micro_batch(self) -> int:

@@ -1,8 +1,33 @@
-"""The kinds of value that config keys take, as people really write them."""
+"""The kinds of value that config keys take, as people really write them.
 
+Ranks read a side's keys too, and have no pydantic. So the two markers here speak its protocol without importing it.
+"""
+
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+Schema = dict[str, Any]
+
+
+class Converted:
+    """Passes a value through a function before it is validated."""
+
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self._convert = convert
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Schema]) -> Schema:
+        function = {"type": "no-info", "function": self._convert}
+        return {"type": "function-before", "function": function, "schema": handler(source)}
+
+
+class Within:
+    """Bounds on a number, under pydantic's names for them."""
+
+    def __init__(self, **bounds: float) -> None:
+        self._bounds = bounds
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Schema]) -> Schema:
+        return handler(source) | self._bounds
 
 
 def _lower(value: Any) -> Any:
@@ -39,15 +64,16 @@ _TORCH_NAMES = {
     "size_based_wrap": "size",
     "no_wrap": "none",
 }
-AnyCase = BeforeValidator(_lower)
-TorchName = BeforeValidator(_short_name)
+AnyCase = Converted(_lower)
+TorchName = Converted(_short_name)
 Precision = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
-Text = Annotated[str, BeforeValidator(_text)]
-Size = Annotated[int, BeforeValidator(_not_bool), Field(ge=1, lt=2**31)]
-Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**31)]
-Positive = Annotated[float, BeforeValidator(_not_bool), Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
+Text = Annotated[str, Converted(_text)]
+Size = Annotated[int, Within(ge=1, lt=2**31), Converted(_not_bool)]
+SequenceLength = Annotated[int, Within(ge=4, lt=2**31), Converted(_not_bool)]
+Count = Annotated[int, Within(ge=0, lt=2**31), Converted(_not_bool)]
+Positive = Annotated[float, Within(gt=0, allow_inf_nan=False), Converted(_not_bool)]
+NonNegative = Annotated[float, Within(ge=0, allow_inf_nan=False), Converted(_not_bool)]
 
 
 class Section:
-    __pydantic_config__ = ConfigDict(extra="forbid")
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012

@@ -1,9 +1,10 @@
 """Judges a baseline against its golden, with the noise that the baseline has today."""
 
-from orchestrator.checks.judge import Case, judge
+from orchestrator.checks.case import Case
+from orchestrator.checks.judge import judge
 from orchestrator.checks.numeric.noise import Sample
 from orchestrator.checks.verdict import Check
-from orchestrator.config.schema import Checks
+from orchestrator.config.schema import CheckName, Checks
 from orchestrator.record.run import Run
 
 
@@ -12,7 +13,9 @@ def _reworded(text: str) -> str:
 
 
 def check_golden(golden: Run, baseline: Run, samples: list[Sample], settings: Checks, changed: list[str]) -> Check:
-    found = judge(Case(golden, baseline, samples, "rounding", Checks(noise=settings.noise, require=settings.require)))
+    # A golden is meant to differ in nothing.
+    required: list[CheckName] = [name for name in settings.require if name != "effect"]
+    found = judge(Case(golden, baseline, samples, "rounding", Checks(noise=settings.noise, require=required)))
     since = f"since the golden: {'; '.join(changed)}" if changed else "the golden has the same versions and hardware"
     details = {"changed": changed}
     if found.verdict == "pass":
@@ -20,6 +23,6 @@ def check_golden(golden: Run, baseline: Run, samples: list[Sample], settings: Ch
     if found.verdict != "fail":
         return Check("golden", "error", f"against its golden: {_reworded(found.reason).rstrip('.')}", details)
     first = found.first_divergence
-    findings = [_reworded(line) for line in found.diagnosis if not line.startswith("likely cause")]
+    findings = [_reworded(line) for line in found.diagnosis if line not in found.likely_causes]
     where = f"step {first.step}, {first.quantity}: " if first else ""
     return Check("golden", "fail", f"{where}{findings[0]}", details, first, (*findings, since))

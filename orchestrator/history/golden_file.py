@@ -14,7 +14,8 @@ from orchestrator.config import trees
 from orchestrator.errors import UsageError
 from orchestrator.plan.differences import described
 from orchestrator.record import files
-from orchestrator.record.run import BadRecord, Run, open_run, seal
+from orchestrator.record.observed import CheckpointFacts, Observed
+from orchestrator.record.run import BadRecord, Run, Segment, open_run, seal
 
 FORMAT_VERSION = 1
 SUFFIX = ".golden"
@@ -71,11 +72,8 @@ def _portable_spec(spec: dict[str, Any]) -> dict[str, Any]:
     return spec | {"side": side, "model": model, "script": None, "script_as_typed": None}
 
 
-def _portable_facts(observed: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    no_files: dict[str, Any] = {"checkpoints": {"saved": [], "loaded": [], "optimizer_from": None}}
-    return [
-        {key: value for key, value in rank.items() if key not in ("paths", "imported")} | no_files for rank in observed
-    ]
+def _portable_facts(observed: list[Observed]) -> list[Observed]:
+    return [dataclasses.replace(rank, paths={}, imported=None, checkpoints=CheckpointFacts()) for rank in observed]
 
 
 def _copy_small(run: Run, folder: Path) -> None:
@@ -90,11 +88,8 @@ def _copy_small(run: Run, folder: Path) -> None:
             if name.endswith(".sketch")
         }
         write_tensors(folder / files.PROBE / path.name, step.tensors | sketches, step.notes)
-    files.write_json(folder / files.SPEC, _portable_spec(run.spec))
-    earlier = [
-        {"spec": _portable_spec(segment["spec"]), "observed": _portable_facts(segment["observed"])}
-        for segment in run.earlier
-    ]
+    files.write_json(folder / files.SPEC, _portable_spec(run.settings))
+    earlier = [Segment(_portable_spec(one.settings), _portable_facts(one.observed)) for one in run.earlier]
     seal(dataclasses.replace(run, folder=folder, key="", observed=_portable_facts(run.observed), earlier=earlier))
 
 
@@ -104,7 +99,7 @@ def save_golden(path: Path, run: Run, facts: dict[str, Any]) -> None:
         folder = Path(temporary)
         _copy_small(run, folder)
         files.write_json(
-            folder / _HEADER, {"format_version": FORMAT_VERSION, "config": golden_config(run.spec), "facts": facts}
+            folder / _HEADER, {"format_version": FORMAT_VERSION, "config": golden_config(run.settings), "facts": facts}
         )
         for file in sorted(file for file in folder.rglob("*") if file.is_file()):
             archive.write(file, file.relative_to(folder))

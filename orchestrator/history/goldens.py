@@ -68,7 +68,7 @@ class Goldens:
 
     def _save(self, pair: Pair, baseline: Run, facts: dict[str, Any]) -> Check:
         """Saves the baseline over the golden of its config. One of another config may be another job's, and stays."""
-        config = golden_config(baseline.spec)
+        config = golden_config(baseline.settings)
         replaced = self._of(config)
         path = replaced.path if replaced else self._free_path(pair)
         save_golden(path, baseline, facts)
@@ -78,7 +78,7 @@ class Goldens:
     def _check(self, pair: Pair, baseline: Run, noise: Callable[[], list["Sample"]]) -> Check:
         from orchestrator.history.golden_check import check_golden  # imports torch
 
-        config, facts = golden_config(baseline.spec), self._plan.metadata.code | baseline.environment
+        config, facts = golden_config(baseline.settings), self._plan.metadata.code | baseline.environment
         try:
             if self._saves:
                 return self._save(pair, baseline, facts)

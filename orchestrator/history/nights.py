@@ -85,7 +85,7 @@ def _pair_night(result: Result, pair: PairResult) -> PairNight:
         planned = dict(zip(SIDES, (point.baseline, point.candidate), strict=True))
         runs = {side: result.outcomes[run.folder].run for side, run in planned.items()}
         if all(run.observed for run in runs.values()):
-            costs = {f"{side}.{fact}": run.most(fact) or 0.0 for side, run in runs.items() for fact in _COSTS}
+            costs = {f"{side}.{fact}": getattr(run, fact) or 0.0 for side, run in runs.items() for fact in _COSTS}
         ours, theirs = (described(run.spec.settings) for run in planned.values())
         hardware = {run.environment["hardware"] for run in runs.values() if run.observed}
         facts = {key: value for key, value in ours.items() if theirs.get(key) == value}

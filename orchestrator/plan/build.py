@@ -137,10 +137,10 @@ class _Planner:
         notes += _script_notes(ours, theirs)
         if reason := self._placement.misfit(ours, theirs, point.config.estimate):
             raise Refusal("error", reason)
-        if unseen := differences.unproven(differing):
+        if unseen := differences.unprovable(differing):
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
-        level = checks.level or differences.default_level(differing, ours.settings, theirs.settings)
+        level = checks.level or differences.default_level(differing, ours.recorded, theirs.recorded)
         name, known = self._name(point, point.case or candidate_label(differing)), point.config.known_failure
         baseline = self._run(ours, "baseline")
         theirs, after = _starting_from(baseline, theirs)

@@ -6,26 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config import trees
-from orchestrator.config.schema import Level
+from orchestrator.config.options import all_options, option_for
+from orchestrator.config.options.option import Level, NoDifference, Option, Unprovable
 from orchestrator.config.side import Side
 from orchestrator.plan.layout import segments
 from orchestrator.plan.spec import RunSpec
+from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import HIDDEN
 
 Settings = dict[str, Any]  # as in a run's spec.json
 Differences = dict[str, tuple[Any, Any]]
 
-_CHANGE_NUMBERS = {"train.precision", "model.dtype", "parallelism.fp8"}
-_KEEP_BITS = {
-    "train.activation_checkpointing",
-    "train.checkpoint_classes",
-    "train.optimizer_in_backward",
-    "checkpoint.at",
-    "checkpoint.audit",
-}
-_NO_DIFFERENCE = ("rename", "accelerate_config", "trackers", "uploads", "resumes")
 _CHOOSE_CODE = ("python", "env.PYTHONPATH", "env.PYTHONHOME")
-_UNSEEN = ("train.args.", "env.", "model.config.", "recipe.args", "accelerate_config.")
 # These follow from keys of the same meaning, to which the ranks are held.
 _TRANSLATED = re.compile(
     r"accelerate_config\.(distributed_type|num_processes|mixed_precision|parallelism_config.*"
@@ -33,12 +25,15 @@ _TRANSLATED = re.compile(
 )
 
 
+def _makes_a_difference(key: str) -> bool:
+    option = option_for(key)
+    return option is None or not isinstance(option.proof, NoDifference)
+
+
 def _keys(settings: Settings) -> dict[str, Any]:
-    side = settings["side"]
-    model = {key: value for key, value in side["model"].items() if key != "overrides"}
-    own = {"accelerate_config": settings["own_accelerate_config"] or {}}
-    recipe = {key: value for key, value in side["recipe"].items() if key not in _NO_DIFFERENCE}
-    return trees.flatten(side | own | {"recipe": recipe, "model": model | {"config": settings["model"]["config"]}})
+    side = settings["side"] | {"accelerate_config": settings["own_accelerate_config"] or {}}
+    side["model"] = side["model"] | {"config": settings["model"]["config"]}
+    return {key: value for key, value in trees.flatten(side).items() if _makes_a_difference(key)}
 
 
 def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
@@ -58,26 +53,28 @@ def recorded_differences(baseline: Settings, candidate: Settings) -> Differences
     }
 
 
-def default_level(differing: Differences, baseline: Settings, candidate: Settings) -> Level:
-    policies = [values for key, values in differing.items() if key.startswith("fsdp.mixed_precision")]
-    narrowed = baseline["side"]["train"]["precision"] == "fp32" and any(
-        {"bf16", "fp16"} & set(values) for values in policies
-    )
+def default_level(differing: Differences, baseline: RecordedSpec, candidate: RecordedSpec) -> Level:
+    options = map(option_for, differing)
+    levels = {option.level_between(baseline.side, candidate.side) if option else "rounding" for option in options}
+    keeps_bits = levels <= {"exact"}
     # fp8 scales by each rank's own tensors, so with it on, any change of layout changes the numbers.
-    under_fp8 = candidate["side"]["parallelism"]["fp8"] and not differing.keys() <= _KEEP_BITS
-    if narrowed or under_fp8 or differing.keys() & _CHANGE_NUMBERS:
+    if "approximate" in levels or (candidate.side.parallelism.fp8 and not keeps_bits):
         return "approximate"
     # GPU kernels are not all deterministic, so equal bits cannot be expected of them unasked.
-    return (
-        "exact"
-        if baseline["device"] == candidate["device"] == "cpu" and differing and differing.keys() <= _KEEP_BITS
-        else "rounding"
-    )
+    if differing and keeps_bits and baseline.device == candidate.device == "cpu":
+        return "exact"
+    return "rounding"
 
 
-def unproven(differing: Differences) -> list[str]:
-    """Keys whose effect no rank can observe, so that a pass does not show that they were on."""
-    return [key for key in differing if key.startswith(_UNSEEN) and key not in _CHOOSE_CODE]
+def declaration(key: str) -> Option | None:
+    """The option whose proof counts for this key. A key of a user's own accelerate config has none."""
+    return option_for("python" if key in _CHOOSE_CODE else key)
+
+
+def unprovable(differing: Differences) -> list[str]:
+    """The keys that no run can prove to have taken effect."""
+    options = {key: declaration(key) for key in differing}
+    return [key for key, option in options.items() if option is None or isinstance(option.proof, Unprovable)]
 
 
 def two_environments(differing: Differences) -> bool:
@@ -88,9 +85,7 @@ def draw_same_masks(baseline: Side, candidate: Side) -> bool:
     """Dropout masks match when each rank draws the same shapes in the same order from the same kernels."""
 
     def draws(side: Side) -> tuple[Any, ...]:
-        layout, train = side.parallelism, side.train
-        kernels = side.recipe.name, side.model.attention, train.compile, train.precision
-        return layout.data_ranks, layout.tp, layout.cp, layout.ep, train.grad_accum, *kernels
+        return side.parallelism.data_ranks, *(option.value(side) for option in all_options() if option.changes_masks)
 
     return len({draws(segment) for side in (baseline, candidate) for segment, _ in segments(side)}) == 1
 
@@ -100,5 +95,6 @@ def described(settings: Settings) -> dict[str, Any]:
     defaults = trees.flatten(dataclasses.asdict(Side()))
     found = _keys(settings) | {"data.digest": settings["data_digest"], "stop_at": settings["stop_at"]}
     for key in ("recipe.path", "data.path", "model.path"):
-        found[key] = Path(found[key]).name if found[key] and Path(found[key]).is_absolute() else found[key]
+        if found[key] and Path(found[key]).is_absolute():
+            found[key] = Path(found[key]).name
     return {key: value for key, value in found.items() if value != defaults.get(key)}

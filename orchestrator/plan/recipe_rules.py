@@ -2,14 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from orchestrator.config.options import all_options, option_for
 from orchestrator.config.side import Fsdp
 from orchestrator.plan.spec import RunSpec
-
-_PLACEHOLDERS = {"train.global_batch": "micro_batch", "train.seed": "seed"}
-_NOT_FOR_SCRIPTS = (
-    *("model.path", "model.config", "model.overrides", "data.", "checkpoint."),
-    *("train.seq_len", "train.lr", "train.warmup", "train.args"),
-)
 
 
 def _trainer(spec: RunSpec) -> Iterator[str]:
@@ -17,7 +12,6 @@ def _trainer(spec: RunSpec) -> Iterator[str]:
     loads_sharded = layout.tp * layout.ep > 1
     for asked, what in (
         (layout.cp > 1 and loads_sharded, "combine parallelism.cp with tp or ep"),
-        (layout.tp_layers is not None, "do parallelism.tp_layers"),
         (loads_sharded and side.fsdp not in (Fsdp(), Fsdp(version=2)), "combine fsdp options with tp or ep"),
         (loads_sharded and side.checkpoint.at, "resume under tp or ep"),
         (side.fsdp.version == 1 and layout.dp_replicate > 1, "choose the mesh of hybrid FSDP1"),
@@ -27,13 +21,9 @@ def _trainer(spec: RunSpec) -> Iterator[str]:
             "checkpoint activations without fsdp.wrap=class",
         ),
         (
-            side.fsdp.version == 2 and side.fsdp.mixed_precision.param == "fp32" != train.precision,
+            side.fsdp.version == 2 and side.fsdp.mixed_precision.param == "fp32" and train.precision != "fp32",
             "autocast under FSDP2",
         ),
-        (train.clip_value, "do train.clip_value"),
-        (train.checkpoint_classes, "do train.checkpoint_classes"),
-        (train.optimizer_in_backward, "do train.optimizer_in_backward"),
-        (side.checkpoint.audit, "do checkpoint.audit"),
         (spec.previous and spec.previous.side.fsdp.version != side.fsdp.version, "resume under another fsdp.version"),
         (
             spec.previous and spec.previous.side.fsdp.state_dict_type != side.fsdp.state_dict_type,
@@ -51,13 +41,8 @@ def _trainer(spec: RunSpec) -> Iterator[str]:
 
 def _loop(spec: RunSpec) -> Iterator[str]:
     side, train = spec.side, spec.side.train
-    for asked, key in (
-        (side.parallelism.ep > 1, "parallelism.ep"),
-        (train.precision == "fp16", "train.precision=fp16"),
-        (train.args, "train.args"),
-    ):
-        if asked:
-            yield f"recipe=loop cannot honour {key}. Use recipe=trainer."
+    if train.precision == "fp16":
+        yield "recipe=loop cannot honour train.precision=fp16. Use recipe=trainer."
     if train.optimizer_in_backward:
         if train.clip_norm or train.clip_value or train.grad_accum > 1:
             yield "train.optimizer_in_backward never holds all gradients. Set train.clip_norm=0 and train.grad_accum=1."
@@ -71,16 +56,31 @@ def _script(spec: RunSpec) -> Iterator[str]:
     """A key is accepted if twinrun can hand it to the script, or can see that the script honours it."""
     assert spec.script
     for key in spec.script.asked:
-        if key in _PLACEHOLDERS and not spec.takes(_PLACEHOLDERS[key]):
-            yield f"{key} reaches a script only through {{{_PLACEHOLDERS[key]}}}. Put that in recipe.args."
-        if key.startswith(_NOT_FOR_SCRIPTS):
+        option = option_for(key)
+        if option is None or "script" not in option.recipes:
             yield f"A script chooses its own model, data and schedule, so {key} would be ignored. Use recipe.args."
+        elif option.placeholder and not spec.takes(option.placeholder):
+            yield f"{key} reaches a script only through {{{option.placeholder}}}. Put that in recipe.args."
 
 
-def script_options(spec: RunSpec) -> Iterator[str]:
-    for key in ("accelerate_config", "trackers", "uploads", "resumes"):
-        if getattr(spec.side.recipe, key) and not spec.script:
-            yield f"recipe.{key} is for recipe=script."
+def _uncovered_options(spec: RunSpec) -> Iterator[str]:
+    """The options that are set, and whose declarations leave this built-in recipe out."""
+    name = spec.side.recipe.name
+    for option in all_options():
+        if name in option.recipes or not option.is_set(spec.side):
+            continue
+        if option.recipes == ("script",):
+            yield f"{option.key} is for recipe=script."
+        elif name == "trainer":
+            yield f"The Trainer cannot do {option.key}. Use recipe={option.recipes[0]}."
+        else:
+            yield f"recipe={name} cannot honour {option.key}. Use recipe={option.recipes[0]}."
 
 
-RULES: dict[str, Callable[[RunSpec], Iterator[str]]] = {"trainer": _trainer, "loop": _loop, "script": _script}
+_RULES: dict[str, Callable[[RunSpec], Iterator[str]]] = {"trainer": _trainer, "loop": _loop, "script": _script}
+
+
+def recipe_impossibilities(spec: RunSpec) -> Iterator[str]:
+    if not spec.side.is_script:
+        yield from _uncovered_options(spec)
+    yield from _RULES[spec.side.recipe.name](spec)

@@ -130,8 +130,7 @@ def _classes(side: Side, architecture: Architecture) -> Iterator[str]:
 
 
 def layout_impossibilities(spec: RunSpec) -> Iterator[str]:
-    yield from recipe_rules.RULES[spec.side.recipe.name](spec)
-    yield from recipe_rules.script_options(spec)
+    yield from recipe_rules.recipe_impossibilities(spec)
     yield from fsdp_impossibilities(spec.side)
     if spec.architecture:  # a script's own code may combine what the recipes cannot
         yield from _options(spec)

@@ -15,19 +15,10 @@ from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.inputs.model import ModelSource
 from orchestrator.plan.layout import fsdp1_strategy, reshards
 from orchestrator.record import files
+from orchestrator.record.spec import NoiseKind, RecordedSpec
 from orchestrator.secrets import Secrets
 
 Device = Literal["cpu", "cuda"]
-
-
-@dataclass(frozen=True)
-class NoiseKind:
-    kind: Literal["repeat", "rounding", "ties"]
-    seed: int = 0
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind}-{self.seed}" if self.kind == "rounding" else self.kind
 
 
 def matters_to_script(key: str) -> bool:
@@ -134,6 +125,10 @@ class RunSpec:
             "probe": self.probe,
             "noise": dataclasses.asdict(self.noise) if self.noise else None,
         }
+
+    @property
+    def recorded(self) -> RecordedSpec:
+        return RecordedSpec.of(self.settings)
 
     @functools.cached_property
     def identity(self) -> str:

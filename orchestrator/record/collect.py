@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
-from orchestrator.record.merge import merge_ranks
+from orchestrator.record.merge import Merge
+from orchestrator.record.observed import Observed
 from orchestrator.record.run import BadRecord, Run, open_run
 
 
@@ -42,24 +43,37 @@ def _reports(folder: Path, world_size: int) -> list[dict[str, Any]]:
     return reports
 
 
-def collect(folder: Path, *, key: str, seconds: float) -> Run:
-    spec = files.read_json(folder / files.SPEC)
-    reports = _reports(folder, spec["world_size"])
-    observed = [report["observed"] for report in reports]
-    steps = observed[0]["steps"]
-    if any(rank["steps"] != steps for rank in observed):
-        raise BadRecord(f"the ranks took different numbers of steps: {[rank['steps'] for rank in observed]}")
+def _observed(reports: list[dict[str, Any]]) -> list[Observed]:
+    try:
+        observed = [Observed.of(report["observed"]) for report in reports]
+    except TypeError as error:
+        raise BadRecord(f"a rank's report is damaged ({error})") from None
+    if any(rank.steps != observed[0].steps for rank in observed):
+        raise BadRecord(f"the ranks took different numbers of steps: {[rank.steps for rank in observed]}")
+    return observed
+
+
+def _backward_losses(reports: list[dict[str, Any]]) -> list[float]:
+    """The mean over ranks at each step, or nothing if any rank at any step gave backward no single number."""
     by_step = list(zip(*(report["backward_losses"] for report in reports), strict=True))
-    seen = [sum(map(float, shares)) / len(shares) for shares in by_step] if all(map(all, by_step)) else []
-    logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0]["stopped"])
+    if any(None in shares for shares in by_step):
+        return []
+    return [sum(map(float, shares)) / len(shares) for shares in by_step]
+
+
+def collect(folder: Path, *, key: str, seconds: float) -> Run:
+    spec = Run(folder=folder).spec
+    reports = _reports(folder, spec.world_size)
+    observed, seen = _observed(reports), _backward_losses(reports)
+    steps = observed[0].steps
+    logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0].stopped)
     losses, grad_norms = logged or (seen, [])
-    before = open_run(folder / spec["previous_folder"]) if spec["previous_folder"] else Run(folder=folder)
-    shutil.rmtree(folder / files.PROBE, ignore_errors=True)  # of a launcher that was killed at this point
+    before = open_run(folder / spec.previous_folder) if spec.previous_folder else Run(folder=folder)
     if before.probed_steps:
-        shutil.copytree(before.folder / files.PROBE, folder / files.PROBE)
-    if spec["probe"] and steps:
-        own = range(spec["first_step"], spec["first_step"] + steps)
-        merge_ranks(folder, spec["world_size"], own, saved=spec["last_step"] < spec["side"]["train"]["steps"])
+        shutil.copytree(before.folder / files.PROBE, folder / files.PROBE, dirs_exist_ok=True)
+    if spec.probe and steps:
+        merge = Merge(folder, spec.world_size, spec.first_step)
+        merge.finish(spec.first_step + steps - 1, saved=spec.saves_checkpoint)
     audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
     return Run(
         folder=folder,
@@ -69,11 +83,9 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         backward_losses=before.backward_losses + seen,
         grad_norms=before.grad_norms + grad_norms,
         observed=observed,
-        earlier=[*before.earlier, {"spec": before.spec, "observed": before.observed}]
-        if spec["previous_folder"]
-        else [],
-        audit=before.audit | {f"{name}, after step {spec['last_step']}": problem for name, problem in audit.items()},
-        probed_steps=before.probed_steps + steps if spec["probe"] else 0,
+        earlier=before.segments if spec.previous_folder else [],
+        audit=before.audit | {f"{name}, after step {spec.last_step}": problem for name, problem in audit.items()},
+        probed_steps=before.probed_steps + steps if spec.probe else 0,
         seconds=seconds,
         cacheable=not any(report["code_in_doubt"] for report in reports) and (before.cacheable or not before.observed),
     )

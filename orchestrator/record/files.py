@@ -25,11 +25,12 @@ SCRIPT_OUTPUT = "output"
 AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
 START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
 PROGRESS = f"{SCRATCH}/progress"
+MERGE_STATE = f"{SCRATCH}/merged.safetensors"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
+PROBE = "probe"
 # Written when it has ended.
 MANIFEST = "run.json"
 LOSSES = "losses.json"
-PROBE = "probe"
 # The baseline's noise runs, each a run folder of its own.
 NOISE = "noise"
 

@@ -1,146 +1,169 @@
-"""Adds the ranks' own probe files up into one record that does not depend on the layout.
+"""Turns the ranks' own probe files into one record that does not depend on the layout.
 
-Ranks never talk to each other on the probe's behalf. Each says which region of a tensor it sketched:
-different regions are shards, and add up; equal regions are replicas, and are compared.
+Tensors go by name, so ranks may hold different ones. Rank 0 merges each step while training goes on, and deletes the
+files that it has used. The other ranks wait for it in their next collective, so those files cannot pile up. Whoever
+collects the run merges the last steps. The state lies in a file, so a merge that was cut off goes on where it was.
 """
 
+import dataclasses
+import functools
 import math
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord
+from orchestrator.record.sums import ActivationSum, BatchSum, Tensors, TensorSum
 from orchestrator.record.tensor_file import write_tensors
-from orchestrator.record.trace import Step, read_file
+from orchestrator.record.trace import ModelTensors, Step, TensorInfo, read_file
 
-Tensors = dict[str, torch.Tensor]
-
-
-def _merge_quantity(ranks: list[Step], quantity: str) -> Tensors:
-    sketch, squares, bits, region, share = (
-        torch.stack([rank[f"{quantity}.{field}"] for rank in ranks])
-        for field in ("sketch", "squares", "bits", "region", "share")
-    )
-    # For each rank and tensor, the lowest rank that holds the same region.
-    owner = torch.stack([(region == own).int().argmax(0) for own in region])
-    counted = owner == torch.arange(len(ranks))[:, None]
-    rows = torch.arange(region.shape[1])
-    apart = (sketch - sketch[owner, rows]).norm(dim=2).where(~counted, -1.0)
-    spread, furthest = apart.max(0)
-    covered = (share * counted).sum(0)
-    if not bool(((covered == 0) | ((covered - 1).abs() < 1e-9)).all()):
-        raise BadRecord(f"the ranks' shards do not add up to whole tensors ({quantity})")
-    return {
-        "sketch": sketch.where(counted[:, :, None], 0.0).sum(0),
-        "squares": squares.where(counted, 0.0).sum(0),
-        "bits": (bits * counted).sum(0),
-        "seen": (covered > 0).long(),
-        "spread": spread.clamp(min=0),
-        "spread_ranks": torch.stack([owner[furthest, rows], furthest], dim=1),
-    }
-
-
-def _merge_batch(ranks: list[Step]) -> tuple[torch.Tensor, int]:
-    """One hash for each row and input, and the number of ranks that saw each row (the tp replicas)."""
-    groups: dict[tuple[int, ...], torch.Tensor] = {}
-    for number, rank in enumerate(ranks):
-        peers = tuple(rank.notes["sequence_ranks"] or [number])  # cp ranks hold parts of the same rows
-        if (
-            rank.notes["inputs"] != ranks[0].notes["inputs"]
-            or groups.get(peers, rank["batch"]).shape != rank["batch"].shape
-        ):
-            raise BadRecord("the ranks gave their models different kinds of inputs")
-        groups[peers] = groups.get(peers, 0) + rank["batch"]
-    rows = torch.cat(list(groups.values()))
-    return rows, math.gcd(*Counter(map(tuple, rows.tolist())).values()) or 1
-
-
-def _merge_activations(ranks: list[Step], quantity: str, copies: int) -> tuple[Tensors, dict[str, Any]]:
-    """Only what every rank saw at every micro-batch, at one width, is comparable with another layout."""
-    widths = [rank.notes[quantity] for rank in ranks]
-    common = {name: width for name, width in widths[0].items() if all(other.get(name) == width for other in widths)}
-    places = [{name: row for row, name in enumerate(own)} for own in widths]
-    tensors = {
-        field: torch.stack(
-            [
-                rank[f"{quantity}.{field}"][[place[name] for name in common]]
-                for rank, place in zip(ranks, places, strict=True)
-            ]
-        ).sum(0)
-        for field in ("sketch", "choices")
-    }
-    merged = {
-        f"{quantity}.sketch": (tensors["sketch"] / copies).float(),
-        f"{quantity}.choices": tensors["choices"] // copies,
-    }
-    return merged, {quantity: common}
-
-
-def _with_later_tensors(rank: Step, count: int) -> Step:
-    """Adds empty rows for the tensors that joined training after this step."""
-
-    def padded(name: str, table: torch.Tensor) -> torch.Tensor:
-        if name.partition(".")[0] not in ("gradient", "clipping", "weights", "lr") or len(table) == count:
-            return table
-        return torch.cat(
-            [table, table.new_full((count - len(table), *table.shape[1:]), math.nan if name == "lr" else 0)]
-        )
-
-    return Step({name: padded(name, table) for name, table in rank.tensors.items()}, rank.notes)
+_ACTIVATIONS = ("output", "module", "routing")
 
 
 def _named(quantity: str, merged: Tensors) -> Tensors:
     return {f"{quantity}.{field}": value.float() if field == "sketch" else value for field, value in merged.items()}
 
 
-def _write_state(folder: Path, moment: str, step: int, weights: Tensors, ranks: list[Step]) -> None:
-    keys = ranks[0].notes["keys"]
-    if any(rank.notes["keys"] != keys for rank in ranks):
-        raise BadRecord("the ranks' optimizers hold different kinds of state")
-    merged = {"weights": weights} | {key: _merge_quantity(ranks, key) for key in keys}
-    tensors = {name: table for key, found in merged.items() for name, table in _named(key, found).items()}
-    write_tensors(folder / files.probe_state(moment, step), tensors, {"keys": keys})
+def _padded(table: torch.Tensor, count: int, filler: float = 0) -> torch.Tensor:
+    return torch.cat([table, table.new_full((count - len(table), *table.shape[1:]), filler)])
 
 
-def merge_ranks(folder: Path, world_size: int, steps: range, *, saved: bool) -> None:
-    """`steps` start after 1 for a resumed run, whose folder already holds the record of the earlier ones."""
+class Merge:
+    def __init__(self, folder: Path, world_size: int, first_step: int) -> None:
+        """`first_step` is above 1 for a run that resumes another."""
+        self._folder, self._ranks, self._first_step = folder, range(world_size), first_step
+        self._model = ModelTensors({}, {})
+        self._rows: list[torch.Tensor] = []  # for each rank, the places of its tensors in the whole model
+        self._initial: Tensors = {}
+        self._weights: Tensors = {}  # after the last step that was merged
+        self._next = first_step
+        if (folder / files.MERGE_STATE).exists():
+            state = read_file(folder / files.MERGE_STATE)
+            self._model, self._next = ModelTensors.of(state), state.notes["next_step"]
+            self._weights = {field: table.clone() for field, table in state.tensors.items()}
 
-    def read(step: int | str) -> list[Step]:
-        return [read_file(folder / files.rank_step(rank, step)) for rank in range(world_size)]
+    def _path(self, step: int | str, rank: int) -> Path:
+        return self._folder / files.rank_step(rank, step)
 
-    ranks = read(0)
-    if any(rank.notes != ranks[0].notes for rank in ranks):
-        raise BadRecord("the ranks hold different sets of parameters")
-    before = _merge_quantity(ranks, "weights")
-    if steps[0] == 1:
-        write_tensors(folder / files.probe_step(0), _named("weights", before), ranks[0].notes)
-    elif list(read_file(folder / files.probe_step(0)).notes["parameters"]) != list(ranks[0].notes["parameters"]):
-        raise BadRecord("the resumed model has other parameters than the saved one")
-    else:
-        _write_state(folder, "loaded", steps[0] - 1, before, read("loaded"))
-    for step in steps:
-        ranks = read(step)
-        known = len(ranks[0]["lr"])
-        ranks = [_with_later_tensors(rank, len(before["sketch"])) for rank in ranks]
-        after = {
-            field: torch.cat([found[:known], before[field][known:]])
-            for field, found in _merge_quantity(ranks, "weights").items()
+    def _read(self, step: int | str, rank: int) -> Step:
+        return read_file(self._path(step, rank))
+
+    def _sum(self, quantity: str, step: int | str) -> TensorSum:
+        return TensorSum(quantity, len(self._model.parameters), functools.partial(self._read, step))
+
+    def _over_ranks(self, quantity: str, step: int | str) -> Tensors:
+        total = self._sum(quantity, step)
+        for rank in self._ranks:
+            total.add(rank, self._read(step, rank), self._rows[rank])
+        return total.result()
+
+    def _learn_tensors(self) -> None:
+        """Reads which tensors each rank holds. Those that joined training late come last, so earlier rows stay."""
+        parameters: dict[str, TensorInfo] = dict(self._model.parameters)
+        places = {name: row for row, name in enumerate(parameters)}
+        aliases: dict[str, str] = {}
+        self._rows = []
+        for rank in self._ranks:
+            own = ModelTensors.of(self._read(0, rank))
+            for name, info in own.parameters.items():
+                if parameters.setdefault(name, info) != info:
+                    raise BadRecord(f"the ranks hold different tensors under the name {name}")
+            aliases |= own.aliases
+            self._rows.append(torch.tensor([places.setdefault(name, len(places)) for name in own.parameters]).long())
+        holders = torch.cat(self._rows).bincount(minlength=len(places)).tolist()
+        on_some_ranks = [name for name, count in zip(parameters, holders, strict=True) if count < len(self._ranks)]
+        self._model = ModelTensors(parameters, aliases, on_some_ranks)
+        self._initial = self._over_ranks("weights", 0)
+        known = {field: self._weights.get(field, table[:0]) for field, table in self._initial.items()}
+        self._weights = {
+            field: torch.cat([table, self._initial[field][len(table) :]]) for field, table in known.items()
         }
+
+    def _has_new_tensors(self, step: int) -> bool:
+        return not self._rows or any(len(self._read(step, rank)["lr"]) > len(self._rows[rank]) for rank in self._ranks)
+
+    def _merge_step(self, number: int) -> None:
+        if self._has_new_tensors(number):
+            self._learn_tensors()
+        sums = {quantity: self._sum(quantity, number) for quantity in ("gradient", "clipping", "weights")}
+        activations, batch = {quantity: ActivationSum(quantity) for quantity in _ACTIVATIONS}, BatchSum()
+        rates = torch.full((len(self._model.parameters),), math.nan, dtype=torch.float64)
+        in_training = torch.zeros(len(rates), dtype=torch.bool)
+        for rank in self._ranks:
+            step = self._read(number, rank)
+            rows = self._rows[rank][: len(step["lr"])]
+            for tensor_sum in sums.values():
+                tensor_sum.add(rank, step, rows)
+            for activation_sum in activations.values():
+                activation_sum.add(step)
+            batch.add(rank, step)
+            rates[rows] = rates[rows].where(in_training[rows], step["lr"])  # the lowest rank's
+            in_training[rows] = True
+
+        weights = sums["weights"].result()
+        for field, table in weights.items():
+            table[~in_training] = self._weights[field][~in_training]
         # Sketches are linear, so no rank ever keeps a copy of its weights to find the update.
-        tensors = _named("update", after | {"sketch": after["sketch"] - before["sketch"]})
-        for quantity in ("gradient", "clipping"):
-            tensors |= _named(quantity, _merge_quantity(ranks, quantity))
-        tensors["batch"], copies = _merge_batch(ranks)
-        tensors["lr"] = ranks[0]["lr"]
-        notes = {"inputs": ranks[0].notes["inputs"], "copies": copies}
-        for quantity in ("output", "module", "routing"):
-            merged, names = _merge_activations(ranks, quantity, copies)
-            tensors |= merged
-            notes |= names
-        write_tensors(folder / files.probe_step(step), tensors, notes)
-        before = after
-    if saved:
-        _write_state(folder, "saved", steps[-1], before, read("saved"))
+        tensors = _named("update", weights | {"sketch": weights["sketch"] - self._weights["sketch"]})
+        tensors |= _named("gradient", sums["gradient"].result()) | _named("clipping", sums["clipping"].result())
+        tensors["batch"], copies = batch.result()
+        for quantity, activation_sum in activations.items():
+            tensors |= _named(quantity, activation_sum.result(copies))
+        notes = {"inputs": batch.inputs} | {quantity: found.shapes for quantity, found in activations.items()}
+        write_tensors(self._folder / files.probe_step(number), tensors | {"lr": rates}, notes)
+        self._weights = weights
+
+    def _merge_next(self) -> None:
+        number = self._next
+        self._merge_step(number)
+        self._next += 1
+        state = dataclasses.asdict(self._model) | {"next_step": self._next}
+        write_tensors(self._folder / files.MERGE_STATE, self._weights, state)
+        for rank in self._ranks:
+            self._path(number, rank).unlink()
+
+    def advance(self, last_step: int) -> None:
+        """Merges, up to this step, each that every rank has written."""
+        while self._next <= last_step and all(self._path(self._next, rank).exists() for rank in self._ranks):
+            self._merge_next()
+
+    def _add_late_tensors(self, number: int) -> None:
+        """Gives a step that was merged before some tensors joined training a row for each of those."""
+        path, count = self._folder / files.probe_step(number), len(self._model.parameters)
+        step = read_file(path)
+        if (known := len(step["lr"])) == count:
+            return
+        tensors = step.tensors | {"lr": _padded(step["lr"], count, math.nan)}
+        for field, initial in self._initial.items():
+            for quantity in ("gradient", "clipping", "update"):
+                tensors[f"{quantity}.{field}"] = _padded(step[f"{quantity}.{field}"], count)
+            if field != "sketch":  # an update's other fields describe the weights
+                tensors[f"update.{field}"][known:] = initial[known:]
+        write_tensors(path, tensors, step.notes)
+
+    def _write_state(self, moment: str, step: int, weights: Tensors) -> None:
+        keys = self._read(moment, 0).notes["keys"]
+        if any(self._read(moment, rank).notes["keys"] != keys for rank in self._ranks):
+            raise BadRecord("the ranks' optimizers hold different kinds of state")
+        tensors = _named("weights", weights)
+        for key in keys:
+            tensors |= _named(key, self._over_ranks(key, moment))
+        write_tensors(self._folder / files.probe_state(moment, step), tensors, {"keys": keys})
+
+    def finish(self, last_step: int, *, saved: bool) -> None:
+        """Completes the record. A resumed run's folder must by now hold that of its earlier steps."""
+        self._learn_tensors()
+        while self._next <= last_step:
+            self._merge_next()
+        for number in range(self._first_step, last_step + 1):
+            self._add_late_tensors(number)
+        start = self._folder / files.probe_step(0)
+        if self._first_step == 1:
+            write_tensors(start, _named("weights", self._initial), dataclasses.asdict(self._model))
+        elif list(ModelTensors.of(read_file(start)).parameters) != list(self._model.parameters):
+            raise BadRecord("the resumed model has other parameters than the saved one")
+        else:
+            self._write_state("loaded", self._first_step - 1, self._initial)
+        if saved:
+            self._write_state("saved", last_step, self._weights)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.record import files
+from orchestrator.record.observed import Observed
+from orchestrator.record.spec import RecordedSpec
 
 FaultKind = Literal[
     "python_error",
@@ -39,6 +41,18 @@ class Fault:
     traceback: str = ""
 
 
+@dataclass(frozen=True)
+class Segment:
+    """One set of processes. A side that stops and resumes has several."""
+
+    settings: dict[str, Any]  # its `spec.json`
+    observed: list[Observed]  # by rank
+
+    @functools.cached_property
+    def spec(self) -> RecordedSpec:
+        return RecordedSpec.of(self.settings)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     folder: Path
@@ -48,58 +62,88 @@ class Run:
     grad_norms: list[float] = field(default_factory=list)
     logged: bool = True  # whether the losses are the script's own, and not `backward_losses`
     backward_losses: list[float] = field(default_factory=list)  # the mean over ranks of what backward was given
-    observed: list[dict[str, Any]] = field(default_factory=list)  # by rank
-    earlier: list[dict[str, Any]] = field(default_factory=list)  # the `spec` and `observed` of runs that it resumed
+    observed: list[Observed] = field(default_factory=list)  # by rank
+    earlier: list[Segment] = field(default_factory=list)  # the runs that it resumed
     audit: dict[str, str | None] = field(default_factory=dict)  # the script's own checks, each with its problem
     probed_steps: int = 0
     seconds: float = 0.0
     cacheable: bool = False
 
+    @functools.cached_property
+    def last_segment(self) -> Segment:
+        try:
+            segment = Segment(files.read_json(self.folder / files.SPEC), self.observed)
+            segment.spec  # noqa: B018 (a damaged one raises here, and not in the middle of a check)
+        except (OSError, ValueError, TypeError) as error:
+            raise BadRecord(f"{self.folder / files.SPEC} is missing or damaged ({error})") from None
+        return segment
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [*self.earlier, self.last_segment]
+
+    @property
+    def spec(self) -> RecordedSpec:
+        return self.last_segment.spec
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The spec as it is stored."""
+        return self.last_segment.settings
+
+    @property
+    def first_rank(self) -> Observed:
+        return self.observed[0]
+
     @property
     def steps(self) -> int:
-        return sum(
-            observed[0]["steps"] for observed in (self.observed, *(segment["observed"] for segment in self.earlier))
-        )
-
-    @functools.cached_property
-    def spec(self) -> dict[str, Any]:
-        return files.read_json(self.folder / files.SPEC)
+        return self.first_rank.steps + sum(segment.observed[0].steps for segment in self.earlier)
 
     @property
     def is_script(self) -> bool:
-        return bool(self.spec["side"]["recipe"]["name"] == "script")
+        return self.spec.is_script
 
     @property
     def first_random_draw(self) -> str:
-        return self.observed[0]["first_random_module"] or "the script's own code"
+        return self.first_rank.first_random_module or "the script's own code"
 
     @property
     def environment(self) -> dict[str, str]:
-        return {**self.observed[0]["versions"], "hardware": self.observed[0]["hardware"]} if self.observed else {}
+        return {**self.first_rank.versions, "hardware": self.first_rank.hardware} if self.observed else {}
 
-    def most(self, fact: str) -> float | None:
-        """Over the ranks."""
-        return max((rank[fact] for rank in self.observed), default=None)
+    @property
+    def step_seconds(self) -> float | None:
+        """The largest value on any rank, as is the next."""
+        return max((rank.step_seconds for rank in self.observed), default=None)
 
-    def was_asked(self, key: str) -> bool:
-        """A user's own script knows nothing of twinrun's defaults."""
-        return not self.is_script or key in self.spec["asked"]
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        return max((rank.peak_memory_bytes for rank in self.observed), default=None)
 
     def precision(self) -> str | None:
-        """That of the narrowest matrix product, if any was seen."""
-        seen = {dtype.replace("fp64", "fp32") for rank in self.observed for dtype in rank["compute_dtypes"]}
+        """The precision of the narrowest matrix product, if any was seen."""
+        seen = {dtype.replace("fp64", "fp32") for rank in self.observed for dtype in rank.compute_dtypes}
         return next((precision for precision in ("bf16", "fp16", "fp32") if precision in seen), None)
+
+
+def _stored(observed: list[Observed]) -> list[dict[str, Any]]:
+    return [rank.to_json() for rank in observed]
 
 
 def seal(run: Run) -> None:
     """Write the manifest, last of all: a folder without one holds no finished run."""
+    evidence = []
     if run.fault is None:
         files.write_json(run.folder / files.LOSSES, run.losses)
-    evidence = [] if run.fault else [files.LOSSES]
-    evidence += [f"{files.PROBE}/{path.name}" for path in sorted((run.folder / files.PROBE).glob("*")) if not run.fault]
+        probed = sorted((run.folder / files.PROBE).glob("*.safetensors"))
+        evidence = [files.LOSSES, *(f"{files.PROBE}/{path.name}" for path in probed)]
+    fields = {found.name: getattr(run, found.name) for found in dataclasses.fields(run)}
     manifest = {
         "format_version": files.FORMAT_VERSION,
-        **{key: value for key, value in dataclasses.asdict(run).items() if key not in ("folder", "losses")},
+        **{name: value for name, value in fields.items() if name not in ("folder", "losses")},
+        "fault": dataclasses.asdict(run.fault) if run.fault else None,
+        "observed": _stored(run.observed),
+        "earlier": [{"spec": segment.settings, "observed": _stored(segment.observed)} for segment in run.earlier],
         "files": {name: files.file_digest(run.folder / name) for name in evidence},
     }
     files.write_json(run.folder / files.MANIFEST, manifest | {"digest": files.digest(files.strict(manifest))})
@@ -107,6 +151,10 @@ def seal(run: Run) -> None:
 
 def _floats(values: list[float | None]) -> list[float]:
     return [math.nan if value is None else value for value in values]
+
+
+def _ranks(stored: list[dict[str, Any]]) -> list[Observed]:
+    return [Observed.of(rank) for rank in stored]
 
 
 def open_run(folder: Path) -> Run:
@@ -127,10 +175,9 @@ def open_run(folder: Path) -> Run:
             losses=[] if fault else _floats(files.read_json(folder / files.LOSSES)),
             grad_norms=_floats(manifest["grad_norms"]),
             backward_losses=_floats(manifest["backward_losses"]),
-            **{
-                key: manifest[key]
-                for key in ("key", "logged", "observed", "earlier", "audit", "probed_steps", "seconds", "cacheable")
-            },
+            observed=_ranks(manifest["observed"]),
+            earlier=[Segment(segment["spec"], _ranks(segment["observed"])) for segment in manifest["earlier"]],
+            **{key: manifest[key] for key in ("key", "logged", "audit", "probed_steps", "seconds", "cacheable")},
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadRecord(f"{folder} holds no readable run ({error})") from None

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import struct
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ _DTYPES = {torch.float64: "F64", torch.int64: "I64", torch.float32: "F32"}
 
 def raw_bytes(tensor: torch.Tensor) -> bytes:
     tensor = tensor.cpu().contiguous()
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return bytes((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())) if tensor.nbytes else b""
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
@@ -31,7 +32,9 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], notes: dict[str,
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    content = bytearray(path.read_bytes())
+    """The tensors and the notes. The file is mapped, so only the rows that are used are read."""
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     start = 8 + struct.unpack_from("<Q", content)[0]
     header, dtypes = json.loads(content[8:start]), {name: dtype for dtype, name in _DTYPES.items()}
     notes, data = json.loads(header.pop("__metadata__")["notes"]), torch.frombuffer(content, dtype=torch.uint8)[start:]

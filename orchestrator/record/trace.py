@@ -1,7 +1,7 @@
 """Reads what the probe recorded."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord
 from orchestrator.record.tensor_file import read_tensors
+from orchestrator.record.typed import from_json
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,29 @@ def read_file(path: Path) -> Step:
         return Step(*read_tensors(path))
     except (OSError, ValueError, KeyError, RuntimeError, struct.error) as error:
         raise BadRecord(f"{path} is missing or damaged ({error})") from None
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: list[int]
+    dtype: str
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class ModelTensors:
+    """The notes of step 0, which name the rows of every table of parameters."""
+
+    parameters: dict[str, TensorInfo]
+    aliases: dict[str, str]  # the other names of tied parameters
+    on_some_ranks: list[str] = field(default_factory=list)  # the parameters of which some ranks hold nothing
+
+    @classmethod
+    def of(cls, start: Step) -> "ModelTensors":
+        try:
+            return from_json(cls, start.notes)
+        except TypeError as error:
+            raise BadRecord(f"the list of the model's tensors is damaged ({error})") from None
 
 
 def read_step(folder: Path, step: int) -> Step:

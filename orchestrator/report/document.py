@@ -24,10 +24,10 @@ def _side(result: Result, planned: PlannedRun) -> dict[str, Any]:
         "device": planned.spec.device,
         "seconds": outcome.run.seconds,
         "estimated_memory_bytes": rank_memory(planned.spec),
-        "peak_memory_bytes": outcome.run.most("peak_memory_bytes"),
-        "step_seconds": outcome.run.most("step_seconds"),
+        "peak_memory_bytes": outcome.run.peak_memory_bytes,
+        "step_seconds": outcome.run.step_seconds,
         "fault": dataclasses.asdict(outcome.run.fault) if outcome.run.fault else None,
-        "observed": next(iter(outcome.run.observed), None),
+        "observed": outcome.run.first_rank.to_json() if outcome.run.observed else None,
     }
 
 
@@ -50,6 +50,9 @@ def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
         "first_divergence": dataclasses.asdict(judgement.first_divergence) if judgement.first_divergence else None,
         "diagnosis": judgement.diagnosis,
         "sensitivity": dataclasses.asdict(judgement.sensitivity) if judgement.sensitivity else None,
+        "unproven": judgement.unproven,
+        "not_checked": judgement.not_checked,
+        "bit_identical": judgement.bit_identical,
     }
     if isinstance(point, Given):
         document |= {

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from orchestrator.record.run import Run
-from orchestrator.record.trace import Step, fold, read_step
+from orchestrator.record.trace import ModelTensors, Step, fold, read_step
 
 PARAMETER_QUANTITIES = ("gradient", "clipping", "update")
 ACTIVATION_QUANTITIES = ("output", "module", "routing")
@@ -30,8 +30,10 @@ class Distance:
     dot: torch.Tensor
     same_bits: torch.Tensor  # for a router: whether it made the same choices
     sketched_norm: torch.Tensor  # of what was sketched: for an update, the weights
-    spread: torch.Tensor  # between the other run's replicas
+    spread: torch.Tensor  # the largest distance between two of the baseline's replicas
     spread_ranks: torch.Tensor
+    other_spread: torch.Tensor
+    other_spread_ranks: torch.Tensor
 
     @property
     def relative(self) -> torch.Tensor:
@@ -56,12 +58,13 @@ class BatchDifference:
 @dataclass(frozen=True)
 class Comparison:
     steps: int
-    ours: dict[str, Any]  # the baseline's parameters and aliases
-    theirs: dict[str, Any]
+    ours: ModelTensors  # the baseline's
+    theirs: ModelTensors
     distances: dict[str, Distance]  # `weights` (initial), `final`, `movement`, and the quantities of each step
     rates: tuple[torch.Tensor, torch.Tensor]
     inputs: list[str]  # that both models were given
-    batch: BatchDifference | None  # the first
+    batches: list[BatchDifference]  # one for each step at which they differ
+    unseen_batches: list[int]  # the steps at which the models were given no input of the same name
     rows: tuple[int, int]  # that all ranks together saw at step 1
 
     def __getitem__(self, quantity: str) -> Distance:
@@ -79,8 +82,8 @@ def _fields(ours: torch.Tensor, theirs: torch.Tensor, **known: torch.Tensor) -> 
         "dot": (ours * theirs).sum(1),
         "same_bits": (ours == theirs).all(1),
         "sketched_norm": norm,
-        "spread": torch.zeros_like(norm),
-        "spread_ranks": torch.zeros(len(norm), 2, dtype=torch.int64),
+        **dict.fromkeys(("spread", "other_spread"), torch.zeros_like(norm)),
+        **dict.fromkeys(("spread_ranks", "other_spread_ranks"), torch.zeros(len(norm), 2, dtype=torch.int64)),
     } | known
 
 
@@ -106,8 +109,10 @@ def _parameter_fields(quantity: str, ours: Step, theirs: Step, index: torch.Tens
         compared=(index >= 0) & ((ours[f"{quantity}.seen"] + their("seen")) > 0),
         same_bits=ours[f"{quantity}.bits"] == their("bits"),
         sketched_norm=ours[f"{quantity}.squares"].sqrt(),
-        spread=their("spread"),
-        spread_ranks=their("spread_ranks"),
+        spread=ours[f"{quantity}.spread"],
+        spread_ranks=ours[f"{quantity}.spread_ranks"],
+        other_spread=their("spread"),
+        other_spread_ranks=their("spread_ranks"),
     )
 
 
@@ -140,14 +145,15 @@ def _distance(names: list[str], steps: list[Fields]) -> Distance:
     return Distance(names, **{field: torch.stack([step[field] for step in steps]) for field in steps[0]})
 
 
-def _shapes(start: Step) -> dict[str, Any]:
-    return {name: parameter["shape"] for name, parameter in start.notes["parameters"].items()}
+def _shapes(model: ModelTensors) -> dict[str, Any]:
+    return {name: parameter.shape for name, parameter in model.parameters.items()}
 
 
 def compare(baseline: Run, other: Run) -> Comparison:
     starts = read_step(baseline.folder, 0), read_step(other.folder, 0)
-    parameters = list(_shapes(starts[0]))
-    index = _index(parameters, _shapes(starts[1]), _shapes(starts[0]))
+    models = ModelTensors.of(starts[0]), ModelTensors.of(starts[1])
+    parameters = list(models[0].parameters)
+    index = _index(parameters, _shapes(models[1]), _shapes(models[0]))
     first = read_step(baseline.folder, 1)
     names = dict.fromkeys(PARAMETER_QUANTITIES, parameters) | {
         key: list(first.notes[key]) for key in ACTIVATION_QUANTITIES
@@ -155,7 +161,8 @@ def compare(baseline: Run, other: Run) -> Comparison:
     found: dict[str, list[Fields]] = {quantity: [] for quantity in names}
     initial = [starts[0]["weights.sketch"].double(), _rows(starts[1]["weights.sketch"], index).double()]
     moved = [torch.zeros_like(sketch) for sketch in initial]
-    rates, batch, inputs = [], None, []
+    rates, inputs, unseen = [], [], []
+    batches: list[BatchDifference] = []
     steps = min(baseline.probed_steps, other.probed_steps)
     for number in range(1, steps + 1):
         ours, theirs = read_step(baseline.folder, number), read_step(other.folder, number)
@@ -167,7 +174,9 @@ def compare(baseline: Run, other: Run) -> Comparison:
         rates.append(torch.stack([ours["lr"], _rows(theirs["lr"], index)]))
         if shared := [name for name in ours.notes["inputs"] if name in theirs.notes["inputs"]]:
             inputs = shared
-            batch = batch or _batch_difference(number, ours, theirs, inputs)
+            batches += filter(None, [_batch_difference(number, ours, theirs, inputs)])
+        else:
+            unseen.append(number)
     once = {
         "weights": _parameter_fields("weights", *starts, index),
         "movement": _fields(*moved, compared=index >= 0),
@@ -177,6 +186,4 @@ def compare(baseline: Run, other: Run) -> Comparison:
     distances |= {quantity: _distance(parameters, [fields]) for quantity, fields in once.items()}
     ours_rates, theirs_rates = torch.stack(rates).unbind(1)
     seen = len(first["batch"]), len(read_step(other.folder, 1)["batch"])
-    return Comparison(
-        steps, starts[0].notes, starts[1].notes, distances, (ours_rates, theirs_rates), inputs, batch, seen
-    )
+    return Comparison(steps, *models, distances, (ours_rates, theirs_rates), inputs, batches, unseen, seen)

@@ -32,9 +32,7 @@ def zero_gradient(comparison: Comparison) -> torch.Tensor:
     """Tensors whose true gradient is zero, such as a key's bias, hold rounding alone, and look nothing alike
     in two correct runs. They are far smaller than any other."""
     gradient = comparison["gradient"]
-    sizes = torch.tensor(
-        [max(1, torch.Size(found["shape"]).numel()) for found in comparison.ours["parameters"].values()]
-    )
+    sizes = torch.tensor([max(1, torch.Size(found.shape).numel()) for found in comparison.ours.parameters.values()])
     typical = gradient.norm.amax(0) / sizes.sqrt()
     return gradient.compared.any(0) & (typical < 1e-4 * typical[typical > 0].nanmedian())
 
@@ -60,8 +58,8 @@ def approximate_limits(comparison: Comparison, sqnr: Sqnr) -> Limits:
     all_update = rounding_only | (comparison["weights"].norm == 0)
     error["final"] = allowed("final", sqnr.weights).where(~all_update, torch.inf)
     same_dtypes = all(
-        comparison.theirs["parameters"].get(name, found)["dtype"] == found["dtype"]
-        for name, found in comparison.ours["parameters"].items()
+        comparison.theirs.parameters.get(name, found).dtype == found.dtype
+        for name, found in comparison.ours.parameters.items()
     )
     error["weights"] = resolution(comparison["weights"]) if same_dtypes else allowed("weights", 40)
     error["update"] = torch.full_like(comparison["update"].norm, torch.inf)

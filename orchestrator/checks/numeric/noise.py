@@ -1,12 +1,13 @@
 """Limits that are measured: how far runs of the baseline move when only their rounding changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from orchestrator.checks.numeric.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
 from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution
-from orchestrator.record.run import Run
+from orchestrator.record.run import BadRecord, Run
 
 _QUANTITIES = ("output", "module", "routing", "gradient", "clipping", "update")
 # Noise runs stand in for fp32's sums less closely than for the single roundings of narrower types.
@@ -26,30 +27,54 @@ class Sample:
     comparison: Comparison
 
 
+@dataclass(frozen=True)
+class Tie:
+    step: int
+    router: str
+
+
+@dataclass(frozen=True)
+class Unrepeated:
+    how: str
+    in_weights: bool = False
+
+
 def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
-    return [Sample(run.spec["noise"]["kind"], baseline, run, compare(baseline, run)) for run in runs]
+    samples = []
+    for run in runs:
+        if run.spec.noise is None or not run.probed_steps:
+            raise BadRecord(f"{run.folder} holds no record of a noise run")
+        samples.append(Sample(run.spec.noise.kind, baseline, run, compare(baseline, run)))
+    return samples
 
 
-def unrepeatable(samples: list[Sample], unit: float) -> str | None:
-    """Noise that comes from other weights, data or random numbers is not rounding, and would excuse anything."""
+def _other_gradients(repeat: Sample, unit: float) -> str | None:
+    gradient = repeat.comparison["gradient"]
+    if not gradient.error.any():
+        return None
+    if repeat.run.first_rank.random_draws != repeat.origin.first_rank.random_draws:
+        return f"draws other random numbers in {repeat.origin.first_random_draw}"
+    # A kernel that is not deterministic moves a gradient by a few roundings, and only that.
+    judged = gradient.compared & (gradient.norm > 0)
+    typical = gradient.relative.where(judged, torch.nan).nanmedian(1).values.nan_to_num(0.0)
+    for step in typical.nonzero()[:1, 0].tolist():
+        if typical[step] > min(1e4 * unit, 0.25):
+            return f"gets gradients that are {typical[step]:.1%} off at step {step + 1}"
+    return None
+
+
+def unrepeatable(samples: list[Sample], unit: float) -> Unrepeated | None:
+    """How the baseline differs when it is run again, if it does. Such noise would excuse anything."""
     for sample in samples:
-        baseline = sample.origin
-        weights, gradient = sample.comparison["weights"], sample.comparison["gradient"]
+        weights, is_repeat = sample.comparison["weights"], sample.kind == "repeat"
         if not (weights.compared & weights.same_bits).all():
-            return "starts from other weights"
-        if sample.kind == "repeat" and sample.comparison.batch:  # a recurrent state is an input too
-            return f"sees another batch at step {sample.comparison.batch.step}"
-        if sample.run.steps != baseline.steps:
-            return f"takes {sample.run.steps} steps instead of {baseline.steps}"
-        if sample.kind == "repeat" and gradient.error.any():
-            if sample.run.observed[0]["random_draws"] != baseline.observed[0]["random_draws"]:
-                return f"draws other random numbers in {baseline.first_random_draw}"
-            # A kernel that is not deterministic moves a gradient by a few roundings, and only that.
-            judged = gradient.compared & (gradient.norm > 0)
-            typical = gradient.relative.where(judged, torch.nan).nanmedian(1).values.nan_to_num(0.0)
-            for step in typical.nonzero()[:1, 0].tolist():
-                if typical[step] > min(1e4 * unit, 0.25):
-                    return f"gets gradients that are {typical[step]:.1%} off at step {step + 1}"
+            return Unrepeated("starts from other weights", in_weights=True)
+        if is_repeat and sample.comparison.batches:  # in the other runs, a recurrent state is an input that moves
+            return Unrepeated(f"sees another batch at step {sample.comparison.batches[0].step}")
+        if (sample.run.steps, sample.run.probed_steps) != (sample.origin.steps, sample.origin.probed_steps):
+            return Unrepeated(f"takes {sample.run.probed_steps} steps instead of {sample.origin.steps}")
+        if is_repeat and (how := _other_gradients(sample, unit)):
+            return Unrepeated(how)
     return None
 
 
@@ -84,7 +109,7 @@ def rounding_limits(
     comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None
 ) -> Limits:
     """`unit` is one unit of rounding in the precision that the runs compute in."""
-    vectors = torch.tensor([len(found["shape"]) < 2 for found in comparison.ours["parameters"].values()])
+    vectors = torch.tensor([len(found.shape) < 2 for found in comparison.ours.parameters.values()])
     error, scale, scale_weights = {"weights": resolution(comparison["weights"])}, {}, {}
     for quantity in _QUANTITIES:
         distance = comparison[quantity]
@@ -102,19 +127,19 @@ def rounding_limits(
     return Limits(error, scale, scale_weights)
 
 
-def series_noise(samples: list[Sample], field: str, tie: int | None) -> float:
-    """The largest difference in a logged series."""
-    series = [[getattr(run, field) for run in (sample.origin, sample.run)] for sample in samples]
-    if not (series and all(ours and len(ours) == len(theirs) for ours, theirs in series)):
-        return 0.0
-    found = [torch.tensor(both, dtype=torch.float64).diff(dim=0)[0].abs() for both in series]
-    return float(_largest(found, samples, tie).max())
+def series_noise(samples: list[Sample], series: Callable[[Run], list[float]], tie: int | None) -> torch.Tensor:
+    """By step, the largest difference in a logged series up to there. Late noise says nothing about early steps."""
+    logged = [(series(sample.origin), series(sample.run)) for sample in samples]
+    if not (logged and all(ours and len(ours) == len(theirs) for ours, theirs in logged)):
+        return torch.zeros(0, dtype=torch.float64)
+    found = [torch.tensor(both, dtype=torch.float64).diff(dim=0)[0].abs() for both in logged]
+    return _largest(found, samples, tie).cummax(0).values
 
 
-def first_tie(comparison: Comparison, limits: Limits) -> tuple[int, str] | None:
+def first_tie(comparison: Comparison, limits: Limits) -> Tie | None:
     """Where a router first chose otherwise, if its scores agreed within rounding there: that can only be a tie."""
     routing = comparison["routing"]
     for step, column in (routing.compared & ~routing.same_bits).nonzero()[:1].tolist():
         if routing.error[step, column] <= limits.error["routing"][step, column]:
-            return step + 1, routing.names[column].partition(" ")[0]
+            return Tie(step + 1, routing.names[column].partition(" ")[0])
     return None

@@ -1,13 +1,14 @@
 """Suggests a name map for two models whose tensors are the same but for their names."""
 
 import os
-from typing import Any
+
+from orchestrator.record.trace import TensorInfo
 
 
-def suggest_rename(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, str]:
+def suggest_rename(ours: dict[str, TensorInfo], theirs: dict[str, TensorInfo]) -> dict[str, str]:
     """Pairs the tensors that only one side has, in order, if their shapes agree."""
     lost, found = ([name for name in one if name not in other] for one, other in ((ours, theirs), (theirs, ours)))
-    if [ours[name]["shape"] for name in lost] != [theirs[name]["shape"] for name in found]:
+    if [ours[name].shape for name in lost] != [theirs[name].shape for name in found]:
         return {}
     rename = {}
     for wanted, given in zip(lost, found, strict=True):

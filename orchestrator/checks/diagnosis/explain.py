@@ -1,0 +1,88 @@
+"""The sentences that go with a first difference: what the checks found, and what the configs suggest."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from orchestrator.checks.case import Case
+from orchestrator.checks.scripts import batches_have_one_size, outputs_were_seen
+from orchestrator.checks.verdict import Check, Divergence
+from orchestrator.record.spec import RecordedSpec
+
+_WORDS = {"forward": "the forward pass", "grad_norm": "the gradient norm", "clipping": "clipping"}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str
+    diagnosis: tuple[str, ...]
+    likely_causes: tuple[str, ...]
+
+
+def _causes_in_configs(quantity: str, baseline: RecordedSpec, candidate: RecordedSpec) -> Iterator[str]:
+    ours, theirs = baseline.side, candidate.side
+    if quantity == "forward" and max(ours.parallelism.cp, theirs.parallelism.cp) > 1:
+        drops_mask = "context parallelism drops the attention mask"
+        if theirs.data.padding == "left":
+            yield f"{drops_mask}, so with data.padding=left real tokens attend to the padding before them"
+        if theirs.data.packing:
+            yield f"{drops_mask}, so with data.packing=true the documents in a row attend to each other"
+    if quantity == "gradient" and ours.train.activation_checkpointing != theirs.train.activation_checkpointing:
+        dropout = [key for key, value in candidate.model.config.items() if "drop" in key and value]
+        cause = f"draws new dropout masks ({', '.join(dropout)})" if dropout else "differs from the first"
+        yield f"the forward pass agrees, so the one that activation checkpointing recomputes {cause}"
+    sharded_fsdp1 = theirs.fsdp.version == 1 and theirs.fsdp.state_dict_type == "sharded"
+    if quantity == "checkpoint" and sharded_fsdp1 and theirs.recipe.name == "trainer":
+        yield (
+            "accelerate loads a sharded FSDP1 checkpoint into a fresh optimizer's state dict, which is empty; "
+            "fsdp.state_dict_type=full is not affected"
+        )
+
+
+def _causes_in_scripts(quantity: str, case: Case) -> Iterator[str]:
+    if not (case.has_script and quantity == "forward"):
+        return
+    ours, theirs = case.baseline.first_rank, case.candidate.first_rank
+    if ours.batch_norm and ours.micro_batch != theirs.micro_batch:
+        yield f"{ours.batch_norm} normalises over each micro-batch, and those differ in size"
+    for (side, run), other in zip(case.sides.items(), (theirs, ours), strict=True):
+        if run.first_rank.random_draws and not other.random_draws:
+            yield f"only the {side} draws random numbers, first in {run.first_random_draw}"
+
+
+def _advice(quantity: str, case: Case, checks: list[Check]) -> Iterator[str]:
+    if quantity == "loss" and outputs_were_seen(checks):
+        yield "the model's outputs agree, so look at how the loss is normalised and how the labels are aligned"
+    if not case.has_script:
+        return
+    if [check.name for check in checks if check.divergence] == ["loss"] and case.candidate.logged:
+        yield "the gradients agree, so look at what the script logs: it may be one rank's own loss"
+    if quantity == "weights":
+        yield "seed the script alike on every rank, or give the candidate the baseline's weights with copy_weights=true"
+    if quantity == "batch" and batches_have_one_size(checks):
+        yield (
+            "a shuffled order must not depend on the number of ranks: give the DataLoader a seeded generator, or "
+            "accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
+        )
+    elif quantity == "batch" and not case.candidate.spec.takes("micro_batch"):
+        yield "if the script takes a batch size for each rank, give it {micro_batch} in recipe.args"
+
+
+def _findings(first: Divergence, checks: list[Check]) -> Iterator[str]:
+    # A wrong loss is best explained by what it does to the gradients.
+    related = ("loss", "gradient") if first.quantity == "loss" else (first.quantity,)
+    for quantity in related:
+        for check in checks:
+            if check.divergence and (check.divergence.step, check.divergence.quantity) == (first.step, quantity):
+                yield from check.findings
+
+
+def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
+    findings, quantity = list(_findings(first, checks)), first.quantity
+    guesses = (
+        *_causes_in_configs(quantity, case.baseline.spec, case.candidate.spec),
+        *_causes_in_scripts(quantity, case),
+    )
+    causes = tuple(f"likely cause: {guess}" for guess in guesses)
+    where = _WORDS.get(quantity, f"the {quantity}")
+    reason = f"The runs first differ at step {first.step}, in {where}: {findings[0]}."
+    return Explanation(reason, (*findings, *causes, *_advice(quantity, case, checks)), causes)

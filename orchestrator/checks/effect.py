@@ -1,0 +1,59 @@
+"""What a pass does not show: differences that were not observed, and checks that could not be made."""
+
+from orchestrator.checks.case import Case
+from orchestrator.checks.numeric.distance import Comparison
+from orchestrator.checks.numeric.limits import resolution
+from orchestrator.checks.verdict import Check, Judgement
+
+# Few scripts log a gradient norm, and the gradients themselves say more.
+_OPTIONAL_CHECKS = ("grad_norm",)
+
+
+def bit_identical(comparison: Comparison) -> bool:
+    """Whether the initial weights, and every gradient and update, have the same bits in both runs."""
+    for quantity in ("weights", "gradient", "update"):
+        distance = comparison[quantity]
+        if not (distance.same_bits & (distance.error <= resolution(distance)))[distance.compared].all():
+            return False
+    return True
+
+
+def check_effect(case: Case, unproven: list[str], identical: bool) -> Check:
+    """A key that cannot be observed has shown its effect if nothing else can have changed the bits."""
+    if not unproven:
+        return Check("effect", "pass", "every difference between the sides was observed")
+    named = ", ".join(unproven)
+    repeats = [bit_identical(sample.comparison) for sample in case.samples if sample.kind == "repeat"]
+    if identical:
+        why = "the two runs are equal in every bit"
+    elif len(unproven) > 1 or set(case.differences) != set(unproven):
+        why = "it is not the only difference between the sides"
+    elif not (repeats and all(repeats)):
+        why = "the baseline was not seen to repeat itself in every bit"
+    else:
+        return Check("effect", "pass", f"only {named} differs, and the bits change with it")
+    return Check("effect", "error", f"nothing shows that {named} took effect: {why}")
+
+
+def not_checked(checks: list[Check]) -> tuple[str, ...]:
+    found = []
+    for check in checks:
+        if check.verdict == "not_checked" and check.name not in _OPTIONAL_CHECKS:
+            found.append(check.name)
+        elif steps := check.unseen_steps:
+            more = f" and {len(steps) - 1} more" if steps[1:] else ""
+            found.append(f"{check.name} at step {steps[0]}{more}")
+    return tuple(found)
+
+
+def caveats(judgement: Judgement) -> list[str]:
+    """The sentences that follow the reason of a pass."""
+    sentences = []
+    if judgement.unproven:
+        sentences.append(f"Unproven, since twinrun could not observe it: {', '.join(judgement.unproven)}.")
+    if judgement.bit_identical:
+        ignored = ", as they would be if a switch was ignored" if judgement.unproven else ""
+        sentences.append(f"The two runs are equal in every bit{ignored}.")
+    if judgement.not_checked:
+        sentences.append(f"Not checked: {', '.join(judgement.not_checked)}.")
+    return sentences

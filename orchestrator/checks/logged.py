@@ -1,0 +1,68 @@
+"""The checks on the numbers that a run logs: its loss and its gradient norm."""
+
+import dataclasses
+from collections.abc import Callable
+
+from orchestrator.checks import scripts
+from orchestrator.checks.case import Case
+from orchestrator.checks.numeric.noise import series_noise
+from orchestrator.checks.series import check_series
+from orchestrator.checks.verdict import Check, Quantity
+from orchestrator.config.schema import Tolerance
+from orchestrator.record.run import Run
+
+# rtol and atol, for the loss and for the gradient norm. Under FSDP2 the count of tokens that divides the loss
+# is cast to the low precision, so a loss may be off by one unit of it.
+_TOLERANCES = {
+    "exact": {"loss": (0.0, 0.0), "grad_norm": (0.0, 0.0)},
+    "fp32": {"loss": (1e-6, 4e-6), "grad_norm": (1e-4, 0.0)},
+    "fp16": {"loss": (2e-3, 1e-4), "grad_norm": (2e-2, 0.0)},
+    "bf16": {"loss": (8e-3, 1e-3), "grad_norm": (5e-2, 0.0)},
+    "approximate": {"loss": (2e-2, 2e-2), "grad_norm": (2e-1, 0.0)},
+}
+
+
+def _check(
+    case: Case,
+    name: Quantity,
+    series: Callable[[Run], list[float]],
+    asked: Tolerance,
+    tie: int | None,
+    factor: float = 1.0,
+) -> Check:
+    """A tolerance that the user gives is used as it is. The default one is never tighter than the noise so far."""
+    rtol, atol = _TOLERANCES[case.precision if case.level == "rounding" else case.level][name]
+    measures_noise = asked == Tolerance() and case.level == "rounding"
+    return check_series(
+        name,
+        series(case.baseline),
+        [factor * value for value in series(case.candidate)],
+        rtol=rtol if asked.rtol is None else asked.rtol,
+        atol=atol if asked.atol is None else asked.atol,
+        noise=case.margin * series_noise(case.samples, series, tie) if measures_noise else None,
+    )
+
+
+def check_grad_norm(case: Case, tie: int | None) -> Check:
+    # Runs that are meant to differ drift apart, and then their gradients say little.
+    steps = 1 if case.level == "approximate" else None
+    return _check(case, "grad_norm", lambda run: run.grad_norms[:steps], case.settings.grad_norm, tie)
+
+
+def check_loss(case: Case, tie: int | None) -> Check:
+    """What scripts log is compared only with its like."""
+    runs = case.baseline, case.candidate, *(sample.run for sample in case.samples)
+    if not case.has_script or all(run.logged for run in runs):
+        return _check(case, "loss", lambda run: run.losses, case.settings.loss, tie)
+    factor = scripts.loss_factor(case.baseline, case.candidate) if case.baseline.probed_steps else 1.0
+    check = _check(case, "loss", lambda run: run.backward_losses, case.settings.loss, tie, factor)
+    if check.verdict == "not_checked":
+        return dataclasses.replace(
+            check, summary="backward was given no single number, and {loss_file} was not written"
+        )
+    scaled = f", the candidate's times {factor:g}" if factor != 1 else ""
+    return dataclasses.replace(
+        check,
+        summary=f"{check.summary}; as backward saw it{scaled}",
+        details=check.details | {"backward_factor": factor},
+    )

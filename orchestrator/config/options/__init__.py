@@ -1,0 +1,21 @@
+"""One declaration for each key of a side. Every module here that has a list named OPTIONS adds to them."""
+
+import functools
+import importlib
+import pkgutil
+
+from orchestrator.config.options.option import Option
+
+
+@functools.cache
+def all_options() -> tuple[Option, ...]:
+    modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
+    options = [option for module in modules for option in getattr(module, "OPTIONS", ())]
+    return tuple(sorted(options, key=lambda option: option.scripts != "always"))  # the layout is proven first
+
+
+@functools.cache
+def option_for(key: str) -> Option | None:
+    """The declaration of this key, or of the nearest section that holds it, as `env` holds `env.NAME`."""
+    covering = [option for option in all_options() if f"{key}.".startswith(f"{option.key}.")]
+    return max(covering, key=lambda option: len(option.key), default=None)

@@ -1,0 +1,55 @@
+"""The keys that choose what is trained, on what, and by which code: `model`, `data`, `recipe`, `python` and `env`."""
+
+import functools
+
+from orchestrator.config.options.option import (
+    BOTH_ACCOUNTINGS,
+    BUILT_IN,
+    ByCheck,
+    Claim,
+    Claims,
+    EachRank,
+    NoDifference,
+    Option,
+    Unprovable,
+)
+from orchestrator.record.observed import Observed
+from orchestrator.record.spec import RecordedSpec
+
+
+def _dtype(spec: RecordedSpec, seen: Observed) -> Claims:
+    yield Claim(spec.side.model.dtype, min(seen.parameter_dtypes, default=None))
+
+
+def _attention(spec: RecordedSpec, seen: Observed) -> Claims:
+    yield Claim(spec.side.model.attention, seen.attention)
+
+
+_model = functools.partial(
+    Option, proof=Unprovable("a model may ignore a field of its config"), recipes=BUILT_IN, estimators=BOTH_ACCOUNTINGS
+)
+_data = functools.partial(Option, proof=Unprovable("it shows only in the batches"), recipes=BUILT_IN)
+_for_scripts = functools.partial(Option, proof=NoDifference(), recipes=("script",))
+_OTHER_CODE = Unprovable("twinrun cannot tell what the code does with it")
+
+OPTIONS = [
+    Option("model.dtype", EachRank(_dtype), level="approximate"),
+    Option("model.attention", EachRank(_attention), changes_masks=True, estimators=BOTH_ACCOUNTINGS),
+    _model("model.path"),
+    _model("model.config"),
+    _model("model.overrides", proof=NoDifference()),  # it is compared as a part of model.config
+    _data("data.path"),
+    _data("data.padding"),
+    _data("data.packing"),
+    _data("data.rows"),
+    Option("recipe.name", _OTHER_CODE, changes_masks=True),
+    Option("recipe.path", _OTHER_CODE),
+    Option("recipe.args", _OTHER_CODE),
+    Option("recipe.rename", NoDifference()),
+    _for_scripts("recipe.accelerate_config"),  # it is compared by its content
+    _for_scripts("recipe.trackers"),
+    _for_scripts("recipe.uploads"),
+    _for_scripts("recipe.resumes"),
+    Option("python", ByCheck("environment")),
+    Option("env", _OTHER_CODE),
+]

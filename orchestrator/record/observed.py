@@ -1,0 +1,143 @@
+"""What one rank was seen to do, as `run.json` holds it."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.record.typed import from_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class FsdpFacts:
+    reshard_after_forward: bool
+    use_orig_params: bool
+    offload: bool
+    mixed_precision: dict[str, str | None]
+    wrapped: list[str]  # the classes of the units inside the root
+    units: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Facts:
+    converted: int
+    unconverted: list[str]
+    emulated: bool
+    scaling: str
+    all_gather: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointFacts:
+    """Files outside the run's own folder."""
+
+    saved: list[str] = field(default_factory=list)
+    loaded: list[str] = field(default_factory=list)
+    optimizer_from: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedPackage:
+    version: str
+    path: str
+    digest: str
+
+
+@dataclass(kw_only=True)
+class ModelFacts:
+    """How the model is laid out. The defaults describe a rank that never called one."""
+
+    world_size: int = 1
+    backend: str | None = None
+    replicate: int = 1
+    shard: int = 1
+    tp: int = 1
+    ep: int = 1
+    mesh: dict[str, int] = field(default_factory=dict)
+    placements: dict[str, int] = field(default_factory=dict)
+    tp_modules: list[str] = field(default_factory=list)
+    fsdp_version: int | None = None
+    fsdp: FsdpFacts | None = None
+    parameters: int = 0
+    gradient_bytes: int = 0
+    parameter_dtypes: list[str] = field(default_factory=list)
+    attention: str | None = None
+    fp8: Fp8Facts | None = None
+
+
+@dataclass(kw_only=True)
+class TrainingFacts:
+    """What happened in training. Each list holds the distinct values that were seen, in order."""
+
+    steps: int = 0
+    steps_of_no_model: int = 0
+    skipped_before: list[int] = field(default_factory=list)  # the steps before which a gradient scaler skipped one
+    stopped: bool = False  # by twinrun, at train.steps
+    micro_batch: list[int] = field(default_factory=list)
+    grad_accum: list[int] = field(default_factory=list)
+    backward_passes: list[int] = field(default_factory=list)
+    synced_micro_batches: list[int] = field(default_factory=list)
+    compute_dtypes: list[str] = field(default_factory=list)
+    ring_attention_calls: int = 0
+    cp: list[int] = field(default_factory=list)
+    cp_comm: list[str] = field(default_factory=list)
+    recomputed_modules: int = 0
+    recomputed_classes: list[str] = field(default_factory=list)
+    clipped_steps: int = 0
+    clipped_by: list[str] = field(default_factory=list)
+    optimizers: list[str] = field(default_factory=list)
+    optimizer_settings: list[str] = field(default_factory=list)
+    optimizer_steps_in_backward: int = 0
+    compiled_graphs: int = 0
+    compiled_from_step: int | None = None
+    inductor: bool = False
+    batch_norm: str | None = None  # the first module that normalises over a micro-batch
+    changed_buffers: dict[str, list[float]] = field(default_factory=dict)
+    # Each digest is equal in two runs that drew the same numbers, or had the same losses.
+    random_draws: int | None = None
+    random_batches: int | None = None
+    first_random_module: str | None = None
+    loss_digest: int = 0
+    cpu_bridge: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)
+    hardware: str = ""
+    step_seconds: float = 0.0
+    peak_memory_bytes: int = 0
+
+
+@dataclass(kw_only=True)
+class OptionalFacts:
+    """Each is None, and is not stored, where it was not seen or the release that made the run did not look."""
+
+    device: str | None = None
+    group_timeouts: list[float] | None = None
+    checkpoints: CheckpointFacts | None = None
+    imported: dict[str, ImportedPackage] | None = None
+    attention_kernels: list[str] | None = None
+    tf32_allowed: list[str] | None = None  # the kinds of operation for which torch's flags allow it
+    tf32: bool | None = None  # whether the GPU followed those flags
+    deterministic: str | None = None  # torch's mode: `off`, `warn` or `strict`
+    options: dict[str, Any] | None = None  # by key, what an option's own `observe` returned
+
+
+def _names(kind: type) -> set[str]:
+    return {found.name for found in dataclasses.fields(kind)}
+
+
+@dataclass(kw_only=True)
+class Observed(OptionalFacts, TrainingFacts, ModelFacts):
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Observed":
+        """Raises TypeError if a fact is missing: a default must never stand in for what a rank did not report."""
+        observed = from_json(cls, stored)
+        required = _names(TrainingFacts) - {"paths"}  # which a golden leaves out
+        if observed.steps:
+            required |= _names(ModelFacts)
+        if missing := required - stored.keys():
+            raise TypeError(f"a rank did not report {min(missing)}")
+        return observed
+
+    def to_json(self) -> dict[str, Any]:
+        optional = _names(OptionalFacts)
+        stored = dataclasses.asdict(self)
+        return {name: value for name, value in stored.items() if value is not None or name not in optional}

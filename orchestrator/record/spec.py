@@ -1,0 +1,71 @@
+"""`spec.json`: all that was asked of one run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from orchestrator.config.side import Side
+from orchestrator.record.typed import from_json
+
+
+@dataclass(frozen=True)
+class NoiseKind:
+    kind: Literal["repeat", "rounding", "ties"]
+    seed: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.seed}" if self.kind == "rounding" else self.kind
+
+
+@dataclass(frozen=True)
+class RecordedModel:
+    folder: str | None
+    tokenizer: str | None
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedSpec:
+    side: Side
+    model: RecordedModel
+    script: str | None  # a golden holds no paths
+    script_as_typed: str | None
+    args: list[str]
+    asked: list[str] | None  # for a script, the keys that it is held to beside its layout
+    own_accelerate_config: dict[str, Any] | None
+    stop_at: int | None
+    start_weights: Literal["save", "load"] | None
+    list_imports: bool
+    first_step: int
+    last_step: int
+    device: str
+    world_size: int
+    micro_batch: int
+    reshard_after_forward: bool
+    cpu_bridge: bool
+    probe: bool
+    noise: NoiseKind | None
+    strict_kernels: bool = False
+    previous_folder: str | None = None
+    weights_folder: str | None = None
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "RecordedSpec":
+        return from_json(cls, stored)
+
+    @property
+    def is_script(self) -> bool:
+        return self.side.is_script
+
+    @property
+    def saves_checkpoint(self) -> bool:
+        """Whether this is an early segment of a side that stops and resumes."""
+        return self.last_step < self.side.train.steps
+
+    def was_asked(self, key: str) -> bool:
+        """Whether the run is held to this key. A script knows nothing of twinrun's defaults."""
+        return not self.is_script or key in (self.asked or ())
+
+    def takes(self, placeholder: str) -> bool:
+        """Whether the script's arguments hold this placeholder."""
+        return any(f"{{{placeholder}}}" in argument for argument in self.args)
