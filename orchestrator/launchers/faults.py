@@ -65,6 +65,8 @@ def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
             error += ", after: " + " ".join(said.splitlines()[-3:])
     error = " ".join(error.split())
     shown = error if len(error) <= _LONGEST_ERROR else f"{error[:_LONGEST_ERROR]}..."
+    if advice := report.get("advice"):
+        shown = f"{shown.rstrip('.')}. {advice}"
     return Fault(_kind(error), f"rank {rank} raised {shown}", files.rank_log(rank), report["traceback"])
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.config.options import option_for
 from orchestrator.config.schema import Estimating, MegatronKeys, changed_keys
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
@@ -13,12 +14,6 @@ from orchestrator.memory.footprint import estimate_run, shape_of
 from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.rules import layout_impossibilities
 from orchestrator.plan.spec import RunSpec
-
-_MEGATRON_READS = (
-    *("model.path", "model.config", "model.overrides", "model.attention", "estimate."),
-    *(f"parallelism.{axis}" for axis in ("dp_replicate", "dp_shard", "tp", "cp", "ep")),
-    *(f"train.{key}" for key in ("seq_len", "global_batch", "grad_accum", "precision")),
-)
 
 
 class Impossible(UsageError):
@@ -110,7 +105,8 @@ def check_question(question: Question) -> None:
             raise UsageError(f"estimate.{keys[0]} is for estimate.accounting=megatron.")
         return
     for key in sorted(stated):
-        if not key.startswith(_MEGATRON_READS) or key == "parallelism.cp_comm":
+        option = option_for(key)
+        if not (key.startswith("estimate.") or (option and "megatron" in option.estimators)):
             mend = " Use estimate.recompute." if key == "train.activation_checkpointing" else ""
             raise UsageError(f"{key} means nothing to Megatron's accounting.{mend}")
     if "train.precision" in stated and question.spec.side.train.precision == "fp32":

@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.options import all_options
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
 from orchestrator.memory.estimate import Estimate
@@ -87,15 +88,11 @@ def _setup(spec: RunSpec, shape: Shape) -> Setup:
 
 def estimate_run(spec: RunSpec) -> Estimate:
     side, shape = spec.side, shape_of(spec)
-    for asked, key in (
-        (side.parallelism.tp_layers is not None, "parallelism.tp_layers"),
-        (side.train.checkpoint_classes, "train.checkpoint_classes"),
-        (side.fsdp.wrap == "size" or side.fsdp.wrap_classes, "FSDP's wrapping of other units than layers"),
-        ("optim" in side.train.args, "train.args.optim"),
-        (side.train.compile, "train.compile"),
-    ):
-        if asked:
-            raise NotCovered(f"{key} is not covered by the memory estimate.")
+    uncovered = [option.key for option in all_options() if "twinrun" not in option.estimators and option.is_set(side)]
+    if "optim" in side.train.args:
+        uncovered.append("train.args.optim")
+    if uncovered:
+        raise NotCovered(f"{uncovered[0]} is not covered by the memory estimate.")
     return _estimate(shape, _setup(spec, shape))
 
 

@@ -2,12 +2,15 @@
 
 import dataclasses
 import fnmatch
+import itertools
 from collections.abc import Iterator
 
 from orchestrator.config.schema import Checks, EstimateCommandKeys, Level, MegatronKeys, Point, Request, changed_keys
+from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
 from orchestrator.paths import file_name
 from orchestrator.plan import differences
+from orchestrator.plan.cuda_shapes import cuda_impossibilities, default_seq_len
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
 from orchestrator.plan.machine import Machine
@@ -25,6 +28,15 @@ _SAME_SIDES = (
 
 def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
     return dataclasses.replace(spec, noise=kind, previous=_with_noise(spec.previous, kind) if spec.previous else None)
+
+
+def _with_seq_len(side: Side, length: int) -> Side:
+    return dataclasses.replace(side, train=dataclasses.replace(side.train, seq_len=length))
+
+
+def _with_strict_kernels(spec: RunSpec) -> RunSpec:
+    previous = _with_strict_kernels(spec.previous) if spec.previous else None
+    return dataclasses.replace(spec, strict_kernels=True, previous=previous)
 
 
 def _in_pair(spec: RunSpec, differing: differences.Differences) -> RunSpec:
@@ -76,7 +88,7 @@ class _Planner:
                 previous=spec,
                 stop_after=stop_after,
             )
-            for reason in impossibilities(spec):
+            for reason in itertools.chain(impossibilities(spec), cuda_impossibilities(spec)):
                 raise Refusal("skipped", reason)
             for reason in needs_cuda(spec):
                 raise Refusal("error" if point.config.device == "auto" else "skipped", reason)
@@ -100,9 +112,11 @@ class _Planner:
         return self.runs[spec.identity]
 
     def _noise(self, baseline: PlannedRun, level: Level, checks: Checks) -> tuple[PlannedRun, ...]:
-        """Whether a script repeats itself must be known at every level. Whether it routes is not known beforehand."""
+        """The baseline's noise runs. Whether a script routes its tokens is not known beforehand."""
         spec, kinds = baseline.spec, [NoiseKind("repeat")]
-        if not checks.probe or not (level == "rounding" or spec.script):
+        # A built-in recipe repeats itself on a CPU. Elsewhere that must be shown at every level, as for an effect.
+        needs_repeat = spec.side.is_script or spec.device == "cuda" or "effect" in checks.require
+        if not checks.probe or not (level == "rounding" or needs_repeat):
             return ()
         if level == "rounding":
             kinds += [NoiseKind("rounding", seed) for seed in range(1, checks.noise.runs + 1)]
@@ -116,9 +130,14 @@ class _Planner:
         return self._pair_names.unique("/".join(filter(None, (point.group, label(point.axes)))) or otherwise)
 
     def _pair(self, point: Point) -> Pair:
-        sides = list(map(self._reader.read, (point.baseline, point.candidate), point.stated))
+        asked = list(zip((point.baseline, point.candidate), point.stated, strict=True))
+        sides = [self._reader.read(side, stated) for side, stated in asked]
         device, device_note = self._placement.choose_device(point.config.device, sides)
         notes = [device_note]
+        unset = not any("train.seq_len" in stated for stated in point.stated)
+        if device == "cuda" and unset and (length := default_seq_len([inputs.side for inputs in sides])):
+            sides = [self._reader.read(_with_seq_len(side, length), stated) for side, stated in asked]
+            notes.append(f"train.seq_len={length} on both sides, a length that context parallelism can run on CUDA")
         dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
         if not dropout and (fields := sides[0].model.dropout | sides[1].model.dropout):
             if sides[0].model.dropout != sides[1].model.dropout:
@@ -141,6 +160,8 @@ class _Planner:
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
         level = checks.level or differences.default_level(differing, ours.recorded, theirs.recorded)
+        if device == "cuda" and level == "exact":
+            ours, theirs = _with_strict_kernels(ours), _with_strict_kernels(theirs)
         name, known = self._name(point, point.case or candidate_label(differing)), point.config.known_failure
         baseline = self._run(ours, "baseline")
         theirs, after = _starting_from(baseline, theirs)

@@ -52,6 +52,7 @@ class RunSpec:
     script: Script | None = None
     may_cache: bool = True
     list_imports: bool = False  # to prove that two environments differ
+    strict_kernels: bool = False  # on CUDA, only those that are deterministic
     saves_weights: bool = False
     weights_from: str | None = None  # the identity of the run whose initial weights this one is given
     noise: NoiseKind | None = None
@@ -122,6 +123,7 @@ class RunSpec:
             "fsdp1_strategy": fsdp1_strategy(self.side),
             "threads": self.threads,
             "cpu_bridge": self.cpu_bridge,
+            "strict_kernels": self.strict_kernels,
             "probe": self.probe,
             "noise": dataclasses.asdict(self.noise) if self.noise else None,
         }

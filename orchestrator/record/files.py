@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
-import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def probe_state(moment: str, step: int) -> str:
 
 def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}")  # ranks on two nodes may write one file
     try:
         temporary.write_bytes(content)
         temporary.replace(path)

@@ -74,7 +74,7 @@ class Run:
         try:
             segment = Segment(files.read_json(self.folder / files.SPEC), self.observed)
             segment.spec  # noqa: B018 (a damaged one raises here, and not in the middle of a check)
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             raise BadRecord(f"{self.folder / files.SPEC} is missing or damaged ({error})") from None
         return segment
 

@@ -28,7 +28,7 @@ class RecordedModel:
 class RecordedSpec:
     side: Side
     model: RecordedModel
-    script: str | None  # a golden holds no paths
+    script: str  # empty in a golden, which holds no paths
     script_as_typed: str | None
     args: list[str]
     asked: list[str] | None  # for a script, the keys that it is held to beside its layout
@@ -51,7 +51,7 @@ class RecordedSpec:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "RecordedSpec":
-        return from_json(cls, stored)
+        return from_json(cls, stored | {"script": stored.get("script") or ""})
 
     @property
     def is_script(self) -> bool:

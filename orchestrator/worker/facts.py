@@ -1,94 +1,66 @@
 """What a rank was seen to do. Nothing here reads what it was asked to do."""
 
-import contextlib
+import dataclasses
 import platform
-import re
-import resource
 import statistics
 import sys
 import time
-from collections import Counter
-from pathlib import Path
+import zlib
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
-from orchestrator.worker.adapters import fsdp_state
-from orchestrator.worker.adapters.float8_layers import describe_float8
+from orchestrator.config.options import all_options
+from orchestrator.record.observed import ModelFacts, Observed
+from orchestrator.worker import hardware, kernel_facts
+from orchestrator.worker.adapters import ADAPTERS
+from orchestrator.worker.adapters.plain import dtype_name
 from orchestrator.worker.buffers import buffer_sketches
-from orchestrator.worker.model_view import ModelView, class_name, dtype_name
-from orchestrator.worker.patches import compiled_graphs
+from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.observer import Observer
+from orchestrator.worker.patches import compiled_graphs, graph_dtypes, module_calls
+from orchestrator.worker.patches.process_groups import group_timeouts
+from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.batch import tensors_in
 from orchestrator.worker.randomness import Draws
+from orchestrator.worker.steps import StepTally
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "torchao", "peft")
 _SETTINGS = ("weight_decay", "betas", "eps", "momentum")
-_MATMULS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 
 
-def _mesh_axes(parameter: torch.Tensor) -> list[tuple[str, int, Any]]:
-    if not isinstance(parameter, DTensor):
-        return []
-    mesh = parameter.device_mesh
-    return list(zip(mesh.mesh_dim_names or ("fsdp",) * mesh.ndim, mesh.shape, parameter.placements, strict=True))
+def _add(seen: list[Any], value: Any) -> None:
+    """Keeps a list of distinct values, in order."""
+    if value not in seen:
+        seen.append(value)
+        seen.sort()
 
 
-def _layout(model: ModelView) -> dict[str, Any]:
-    """The size of each axis, read from how the parameters are really placed."""
-    sizes = {"replicate": 1, "shard": 1, "tp": 1, "ep": 1}
-    placements: Counter[str] = Counter()
-    mesh, tp_modules = {}, set()
-    for parameter_name, parameter in model.parameters.items():
-        axes = _mesh_axes(parameter.holder)
-        placements[", ".join(f"{name}={placement}" for name, _, placement in axes) or "whole"] += 1
-        for name, size, placement in axes:
-            mesh[name] = size
-            if not placement.is_replicate():
-                axis = name if name in ("tp", "ep") else "shard"
-                sizes[axis] = max(sizes[axis], size)
-                tp_modules |= {parameter_name.rpartition(".")[0]} if axis == "tp" else set()
-            elif name == "dp_replicate":
-                sizes["replicate"] = size
-    for module in model.root.modules():
-        if isinstance(module, DistributedDataParallel):
-            sizes["replicate"] = module.process_group.size()
-    found = {"mesh": mesh, "placements": dict(placements), "tp_modules": sorted(tp_modules)}
-    return sizes | found | fsdp_state.describe_fsdp(model.root)
-
-
-def _local_bytes(model: ModelView) -> int:
+def _gradient_bytes(model: ModelView) -> int:
     holders = {parameter.holder for parameter in model.parameters.values() if parameter.holder.requires_grad}
-    return sum(
-        (holder.to_local() if isinstance(holder, DTensor) else holder).numel() * holder.element_size()
-        for holder in holders
-    )
+    local = (holder.to_local() if isinstance(holder, DTensor) else holder for holder in holders)
+    return sum(tensor.numel() * tensor.element_size() for tensor in local)
 
 
-def _describe(model: ModelView) -> dict[str, Any]:
+def _describe(model: ModelView) -> ModelFacts:
     parameters = list(model.parameters.values())
     configs = (getattr(module, "config", None) for module in model.module_names)
-    return {
-        "world_size": dist.get_world_size() if dist.is_initialized() else 1,
-        "backend": str(dist.get_backend()) if dist.is_initialized() else None,
-        **_layout(model),
-        "parameters": sum(parameter.shape.numel() for parameter in parameters),
-        "gradient_bytes": _local_bytes(model),
-        "parameter_dtypes": sorted({dtype_name(parameter.dtype) for parameter in parameters}),
-        "attention": next(filter(None, (getattr(config, "_attn_implementation", None) for config in configs)), None),
-        "fp8": describe_float8(model.module_names),
-    }
-
-
-def _hardware() -> str:
-    if torch.cuda.is_initialized():
-        return torch.cuda.get_device_name()
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return f"{found[1]} ({torch.backends.cpu.get_cpu_capability()})"
-    return platform.machine()
+    attention = (getattr(config, "_attn_implementation", None) for config in configs)
+    facts = ModelFacts(
+        parameters=sum(parameter.shape.numel() for parameter in parameters),
+        gradient_bytes=_gradient_bytes(model),
+        parameter_dtypes=sorted({dtype_name(parameter.dtype) for parameter in parameters}),
+        attention=next((found for found in attention if found and isinstance(found, str)), None),
+    )
+    if dist.is_initialized():
+        facts.world_size, facts.backend = dist.get_world_size(), str(dist.get_backend())
+    for adapter in ADAPTERS:
+        adapter.describe(model, facts)
+    return facts
 
 
 def _plain(setting: Any) -> str:
@@ -96,107 +68,123 @@ def _plain(setting: Any) -> str:
     return "/".join("none" if number is None else f"{float(number):g}" for number in numbers)
 
 
-def _peak_memory() -> int:
-    """Bytes: of tensors on a GPU, of the whole process on a CPU."""
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-_COUNTS = (
-    "steps",
-    "ring_attention_calls",
-    "recomputed_modules",
-    "clipped_steps",
-    "optimizer_steps_in_backward",
-    "steps_of_no_model",
-)
-_SETS = (
-    *("cp", "cp_comm", "compute_dtypes", "micro_batch", "grad_accum", "synced_micro_batches"),
-    *("optimizers", "clipped_by", "recomputed_classes", "backward_passes"),
-)
-
-
-class Facts:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter(dict.fromkeys(_COUNTS, 0))
-        self.seen: dict[str, set[Any]] = {key: set() for key in _SETS}
-        self.draws = Draws()
-        self.loss_digest = 0
-        self._settings: set[str] = set()
-        self._buffers: dict[str, list[float]] = {}
+class Facts(Observer):
+    def __init__(self, *, is_script: bool) -> None:
+        self.seen, self.draws = Observed(), Draws()
+        self.losses: list[float | None] = []  # this rank's share, as backward saw it
+        self._is_script = is_script
+        self._model: ModelView | None = None
         self._first_buffers: dict[str, list[float]] = {}
-        self.skipped_before: list[int] = []  # the steps before which a gradient scaler skipped one
-        self._model: dict[str, Any] = {"compiled_from_step": None, "batch_norm": None}
+        self._buffers: dict[str, list[float]] = {}
         self._step_seconds: list[float] = []
         self._step_began = 0.0
+        self._in_forward = False
+        graph_dtypes.watch(self._compiled_product)
 
-    def model(self, model: ModelView) -> None:
-        self._model |= _describe(model)
-        self._step_began = time.perf_counter()
+    def model_found(self, model: ModelView) -> None:
+        self._model = model
+        self.seen = dataclasses.replace(self.seen, **vars(_describe(model)))
+        self.seen.options = {option.key: option.observe(model) for option in all_options() if option.observe}
+        self.draws.device = next((found.holder.device for found in model.parameters.values()), None)
+        if self._is_script:
+            self._first_buffers = buffer_sketches(model)
 
-    def before_training(self, model: ModelView) -> None:
-        self._first_buffers = buffer_sketches(model)
+    def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+        self._in_forward = True
+        self._step_began = self._step_began or time.perf_counter()
+        if inputs:
+            _add(self.seen.micro_batch, len(next(iter(inputs.values()))))
 
-    def after_step(self, model: ModelView, optimizer: torch.optim.Optimizer) -> None:
-        self._buffers = buffer_sketches(model)
-        if not self.counts["steps"]:
-            groups = [group for group in optimizer.param_groups if group["params"]]
-            self._settings |= {f"{key}={_plain(group[key])}" for group in groups for key in _SETTINGS if key in group}
+    def _compiled_product(self, dtype: torch.dtype) -> None:
+        if self._in_forward:
+            _add(self.seen.compute_dtypes, dtype_name(dtype))
 
-    def computed_on(self, device: torch.device) -> None:
-        """Where the model's output is. Offloaded parameters are elsewhere."""
-        if "device" not in self._model:
-            self._model |= {
-                "device": device.type,
-                "group_timeouts": fsdp_state.group_timeouts(torch.device(device.type)),
-            }
+    def module_output(self, module: torch.nn.Module, name: str, output: Any, *, recomputed: bool) -> Any:
+        if recomputed:
+            return output
+        if isinstance(module, _BATCH_NORMS) and module.training:
+            self.seen.batch_norm = self.seen.batch_norm or name
+        is_product = isinstance(module, (torch.nn.Linear, *_CONVOLUTIONS)) or type(module).__name__ == "Conv1D"
+        if is_product and isinstance(output, torch.Tensor):
+            _add(self.seen.compute_dtypes, dtype_name(output.dtype))
+        return output
+
+    def _computed(self, results: Any) -> None:
+        """The device is that of the model's output, or of the loss. Offloaded parameters are elsewhere."""
+        if self.seen.device is None and (tensors := list(tensors_in(results).values())):
+            self.draws.device = device = tensors[0].device
+            self.seen.device, self.seen.group_timeouts = device.type, group_timeouts(torch.device(device.type))
+
+    def model_output(self, name: str, output: Any) -> None:
+        self._computed(output)
 
     def ring(self, size: int, method: str) -> None:
-        self.counts["ring_attention_calls"] += 1
-        self.seen["cp"].add(size)
-        self.seen["cp_comm"].add(method)
+        self.seen.ring_attention_calls += 1
+        _add(self.seen.cp, size)
+        _add(self.seen.cp_comm, method)
 
-    def output(self, module: torch.nn.Module, name: str, output: Any) -> None:
-        if isinstance(module, _BATCH_NORMS) and module.training:
-            self._model["batch_norm"] = self._model["batch_norm"] or name
-        is_matmul = isinstance(module, _MATMULS) or type(module).__name__ == "Conv1D"
-        if is_matmul and isinstance(output, torch.Tensor):
-            self.seen["compute_dtypes"].add(dtype_name(output.dtype))
+    def backward_begins(self, roots: list[torch.Tensor]) -> None:
+        self._in_forward = False
+        self.draws.backward_begins()
+        self._computed(roots)
+        if self._model and not self.seen.steps:
+            self.seen.attention_kernels = kernel_facts.attention_kernels(roots)
+            self.seen.deterministic = kernel_facts.deterministic_mode()
+        if self._model and self.draws.device and self.draws.device.type == "cuda":
+            uses_cudnn = any(isinstance(one, (*_CONVOLUTIONS, torch.nn.RNNBase)) for one in self._model.module_names)
+            allowed = kernel_facts.tf32_allowed(uses_cudnn=uses_cudnn)
+            self.seen.tf32_allowed = sorted({*allowed, *(self.seen.tf32_allowed or ())})
+            self.seen.tf32 = bool(self.seen.tf32_allowed) and kernel_facts.follows_tf32_flags(self.draws.device)
 
     def recomputed(self, module: torch.nn.Module, *, outermost: bool) -> None:
-        self.counts["recomputed_modules"] += 1
+        self.seen.recomputed_modules += 1
         if outermost:
-            self.seen["recomputed_classes"].add(class_name(module))
+            _add(self.seen.recomputed_classes, ModelView.class_name(module))
 
-    def step(self, number: int, *, micro_batches: int, synced: int, clipped: bool) -> None:
-        self.counts.update(steps=1, clipped_steps=clipped)
-        self.seen["grad_accum"].add(micro_batches)
-        self.seen["synced_micro_batches"].add(synced)
-        if compiled_graphs.graphs_compiled() and not self._model["compiled_from_step"]:
-            self._model["compiled_from_step"] = number
+    def before_clipping(self, kind: str, *, first: bool) -> None:
+        _add(self.seen.clipped_by, kind)
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        _add(self.seen.optimizers, type(optimizer).__name__.lower())
+        self.seen.optimizer_steps_in_backward += module_calls.in_backward()
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if not (self._is_script and self._model):
+            return
+        self._buffers = buffer_sketches(self._model)
+        if not self.seen.steps:
+            groups = [group for group in optimizer.param_groups if group["params"]]
+            for setting in {f"{key}={_plain(group[key])}" for group in groups for key in _SETTINGS if key in group}:
+                _add(self.seen.optimizer_settings, setting)
+
+    def step_skipped(self, number: int) -> None:
+        self.seen.skipped_before.append(number)
+
+    def step_ended(self, step: StepTally, *, last: bool) -> None:
+        seen = self.seen
+        seen.steps += 1
+        seen.clipped_steps += step.clipped
+        _add(seen.grad_accum, step.micro_batches)
+        _add(seen.synced_micro_batches, step.synced_micro_batches)
+        _add(seen.backward_passes, step.backward_passes)
+        if compiled_graphs.graphs_compiled() and not seen.compiled_from_step:
+            seen.compiled_from_step = step.number
+        self.losses.append(sum(share.item() for share in step.loss_shares) if step.loss_shares else None)
         began, self._step_began = self._step_began, time.perf_counter()
         self._step_seconds.append(self._step_began - began)
 
-    def summary(self) -> dict[str, Any]:
+    def training_ended(self) -> None:
+        seen, draws = self.seen, self.draws
         libraries = {name: sys.modules[name] for name in _LIBRARIES if hasattr(sys.modules.get(name), "__version__")}
-        versions = {name: str(library.__version__) for name, library in libraries.items()}
-        return {
-            **self._model,
-            **self.counts,
-            **{key: sorted(values) for key, values in self.seen.items()},
-            "compiled_graphs": compiled_graphs.graphs_compiled(),
-            "inductor": compiled_graphs.inductor_ran(),
-            "versions": {"python": platform.python_version(), **versions},
-            "hardware": _hardware(),
-            "paths": {"python": sys.executable, **{name: library.__path__[0] for name, library in libraries.items()}},
-            **self.draws.summary(),
-            "loss_digest": self.loss_digest,
-            "optimizer_settings": sorted(self._settings),
-            "changed_buffers": {
-                name: found for name, found in self._buffers.items() if found != self._first_buffers.get(name)
-            },
-            "skipped_before": self.skipped_before,
-            "step_seconds": statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0]),
-            "peak_memory_bytes": _peak_memory(),
+        seen.versions = {"python": platform.python_version()}
+        seen.versions |= {name: str(library.__version__) for name, library in libraries.items()}
+        seen.paths = {"python": sys.executable} | {name: library.__path__[0] for name, library in libraries.items()}
+        seen.compiled_graphs, seen.inductor = compiled_graphs.graphs_compiled(), compiled_graphs.inductor_ran()
+        seen.random_draws, seen.random_batches = draws.in_forward, draws.for_batches
+        seen.first_random_module = draws.first_module
+        seen.loss_digest = zlib.crc32(repr(self.losses).encode())
+        seen.changed_buffers = {
+            name: now for name, now in self._buffers.items() if now != self._first_buffers.get(name)
         }
+        seen.step_seconds = statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0])
+        seen.hardware, seen.peak_memory_bytes = hardware.hardware_name(draws.device), hardware.peak_memory(draws.device)

@@ -1,6 +1,7 @@
 """Tells the models that a script trains from the other modules that it calls."""
 
 import gc
+import threading
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -13,10 +14,15 @@ def _alive(kind: type) -> list[Any]:
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
-def _is_bystander(module: torch.nn.Module) -> bool:
-    """Whether this is a model that others are trained beside, such as a teacher that was not frozen."""
-    held = {id(tensor) for found in _alive(torch.optim.Optimizer) for tensor in held_by(found)}
-    return bool(held) and not any(id(parameter) in held for parameter in outermost(module).parameters())
+def _held_by_optimizers() -> set[int]:
+    return {id(tensor) for found in _alive(torch.optim.Optimizer) for tensor in held_by(found)}
+
+
+def _is_bystander(module: torch.nn.Module, *, in_doubt: bool) -> bool:
+    """Whether no optimizer holds any of this model, as with a teacher that was not frozen."""
+    if not (held := _held_by_optimizers()):
+        return in_doubt
+    return not any(id(parameter) in held for parameter in outermost(module).parameters())
 
 
 def outermost(module: torch.nn.Module) -> torch.nn.Module:
@@ -41,11 +47,12 @@ class Finder:
         self._frozen: WeakSet[torch.nn.Module] = WeakSet()
 
     def is_trained(self, module: torch.nn.Module, *, first: bool) -> bool:
-        """The `first` part of a model that a script calls may be a frozen one."""
+        """Whether this call is one of training. The `first` part of a model that a script calls may be frozen."""
         trainable = {parameter.requires_grad for parameter in module.parameters()}
-        if trainable and self._expects_bystanders and not module.training:
+        in_helper_thread = threading.current_thread() is not threading.main_thread()
+        if trainable and (in_helper_thread or (self._expects_bystanders and not module.training)):
             if module not in self._bystanders:
-                self._bystanders[module] = _is_bystander(module)
+                self._bystanders[module] = _is_bystander(module, in_doubt=in_helper_thread)
             if self._bystanders[module]:
                 return False
         if first and trainable == {False} and module not in self._frozen:

@@ -4,6 +4,8 @@ import hashlib
 import sys
 from pathlib import Path
 
+from orchestrator.record.observed import ImportedPackage
+
 _OWN = ("orchestrator", "sitecustomize", "usercustomize")
 
 
@@ -17,7 +19,7 @@ def _digest(root: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def imported_packages() -> dict[str, dict[str, str]]:
+def imported_packages() -> dict[str, ImportedPackage]:
     found = {}
     for name, module in sorted(sys.modules.items()):
         members = getattr(module, "__dict__", {})
@@ -25,9 +27,6 @@ def imported_packages() -> dict[str, dict[str, str]]:
             continue
         if place := next(iter(members.get("__path__") or ()), members.get("__file__")):
             version = getattr(module, "__version__", None)
-            found[name] = {
-                "version": str(version) if isinstance(version, str) else "",
-                "path": place,
-                "digest": _digest(Path(place)),
-            }
+            version = str(version) if isinstance(version, str) else ""
+            found[name] = ImportedPackage(version=version, path=str(place), digest=_digest(Path(place)))
     return found

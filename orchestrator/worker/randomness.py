@@ -3,16 +3,11 @@
 import contextlib
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from orchestrator.record.tensor_file import raw_bytes
-
-
-def _state() -> int:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return zlib.crc32(b"".join(map(raw_bytes, states)))
+from orchestrator.worker.hardware import gpu_in_use
 
 
 def _extended(digest: int | None, before: int, after: int) -> int | None:
@@ -23,33 +18,33 @@ class Draws:
     """Each digest is equal in two runs that drew the same numbers."""
 
     def __init__(self) -> None:
-        self._in_forward: int | None = None
-        self._for_batches: int | None = None
-        self._module: str | None = None  # the first that drew any
+        self.device: torch.device | None = None  # the model's
+        self.in_forward: int | None = None
+        self.for_batches: int | None = None
+        self.first_module: str | None = None  # the first that drew any
         self._last: int | None = None
         self._forward_under_way = False
 
+    def _state(self) -> int:
+        states = [torch.get_rng_state()]
+        if gpu := gpu_in_use(self.device):
+            states.append(torch.cuda.get_rng_state(gpu))
+        return zlib.crc32(b"".join(map(raw_bytes, states)))
+
     def forward_begins(self) -> None:
         if not self._forward_under_way:
-            before, self._last, self._forward_under_way = self._last, _state(), True
+            before, self._last, self._forward_under_way = self._last, self._state(), True
             if before is not None:
-                self._for_batches = _extended(self._for_batches, before, self._last)
+                self.for_batches = _extended(self.for_batches, before, self._last)
 
     def backward_begins(self) -> None:
         if self._forward_under_way and self._last is not None:
-            before, self._last, self._forward_under_way = self._last, _state(), False
-            self._in_forward = _extended(self._in_forward, before, self._last)
+            before, self._last, self._forward_under_way = self._last, self._state(), False
+            self.in_forward = _extended(self.in_forward, before, self._last)
 
     @contextlib.contextmanager
     def watching(self, module: str) -> Iterator[None]:
-        before = _state()
+        before = self._state()
         yield
-        if _state() != before:
-            self._module = self._module or module or "the model"
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "random_draws": self._in_forward,
-            "random_batches": self._for_batches,
-            "first_random_module": self._module,
-        }
+        if self._state() != before:
+            self.first_module = self.first_module or module or "the model"

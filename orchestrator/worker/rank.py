@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files
+from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import Secrets
 from orchestrator.worker import script
 from orchestrator.worker.imported import imported_packages
+from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
 from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
+from orchestrator.worker.steps import StopTraining
 
 # Code that torch writes for itself as it runs.
 _GENERATED = re.compile(r"torchinductor|[./]triton/cache/|_remote_module_non_scriptable")
@@ -36,29 +39,26 @@ def _code_in_doubt(main: str) -> bool:
     return False
 
 
-def _train(spec_path: Path, folder: Path, rank: int) -> dict[str, Any]:
-    spec = files.read_json(spec_path)
+def _train(spec: RecordedSpec, spec_path: Path, folder: Path, rank: int) -> dict[str, Any]:
     script.prepare(spec, folder)
-    from orchestrator.worker.cpu_bridge import install_bridge
-    from orchestrator.worker.tracker import StopTraining, Tracker
+    from orchestrator.worker.attach import attach  # imports torch
 
-    observed = {"cpu_bridge": spec["cpu_bridge"] and install_bridge(spec["device"]), "stopped": False}
-    tracker = Tracker(spec, folder, rank, spec_path.parent / (spec["weights_folder"] or ""))
-    checkpoints = CheckpointFiles(folder) if spec["side"]["recipe"]["name"] == "script" else None
+    tracker, facts = attach(spec, spec_path.parent, folder, rank)
+    checkpoints = CheckpointFiles(folder) if spec.is_script else None
     try:
         script.run_script(spec, spec_path, folder)
     except StopTraining:
-        observed["stopped"] = True
+        facts.seen.stopped = True
     tracker.finish()
-    script.leave_group(wait=observed["stopped"])
+    script.leave_group(wait=facts.seen.stopped)
     if checkpoints:
-        observed["checkpoints"] = checkpoints.summary()
-    if spec["list_imports"] and rank == 0:
-        observed["imported"] = imported_packages()
+        facts.seen.checkpoints = checkpoints.summary()
+    if spec.list_imports and rank == 0:
+        facts.seen.imported = imported_packages()
     return {
-        "observed": tracker.facts.summary() | observed,
-        "backward_losses": [None if loss is None else repr(loss) for loss in tracker.losses],
-        "code_in_doubt": _code_in_doubt(spec["script"]),
+        "observed": facts.seen.to_json(),
+        "backward_losses": [None if loss is None else repr(loss) for loss in facts.losses],
+        "code_in_doubt": _code_in_doubt(spec.script),
     }
 
 
@@ -67,12 +67,14 @@ def run_rank(spec_path: Path, folder: Path) -> int:
     redirect_output(folder / files.rank_log(rank))
     (folder / files.SCRATCH).mkdir(exist_ok=True)
     secrets = Secrets()  # before the script can change its variables
+    spec = RecordedSpec.of(files.read_json(spec_path))
     try:
-        files.write_json(folder / files.rank_report(rank), _train(spec_path, folder, rank))
+        files.write_json(folder / files.rank_report(rank), _train(spec, spec_path, folder, rank))
     except BaseException as error:
         report = {
             "time": time.time(),
             "error": "".join(traceback.format_exception_only(error)).strip(),
+            "advice": kernel_advice(error, spec),
             "traceback": "".join(traceback.format_exception(error, limit=-6)),
         }
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells

@@ -10,9 +10,9 @@ import types
 from collections.abc import Container
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
 
 from orchestrator.record import files
+from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import HIDDEN, argument_variable
 from orchestrator.worker.guards import hub_uploads, trackers
 
@@ -38,42 +38,39 @@ def _with_credentials(arguments: list[str], variables: Container[str]) -> list[s
     return [re.sub(HIDDEN, credential, argument) for argument in arguments]
 
 
-def _arguments(spec: dict[str, Any], spec_path: Path, folder: Path) -> list[str]:
-    train = spec["side"]["train"]
+def _arguments(spec: RecordedSpec, spec_path: Path, folder: Path) -> list[str]:
+    train = spec.side.train
     values = {
         "settings": spec_path,
         "loss_file": folder / files.LOSS_FILE,
         "output_dir": folder / files.SCRIPT_OUTPUT,
-        "micro_batch": spec["micro_batch"],
-        **{key: train[key] for key in ("grad_accum", "steps", "seed")},
+        "micro_batch": spec.micro_batch,
+        **{key: getattr(train, key) for key in ("grad_accum", "steps", "seed")},
     }
-    filled = [re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), arg) for arg in spec["args"]]
-    return _with_credentials(filled, spec["side"]["env"])
+    filled = [re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), arg) for arg in spec.args]
+    return _with_credentials(filled, spec.side.env)
 
 
-def prepare(spec: dict[str, Any], folder: Path) -> None:
+def prepare(spec: RecordedSpec, folder: Path) -> None:
     """Before any library is imported, since one beside the script comes first."""
-    sys.path.insert(0, str(Path(spec["script"]).resolve().parent))
-    recipe = spec["side"]["recipe"]
-    if recipe["name"] != "script":
+    sys.path.insert(0, str(Path(spec.script).resolve().parent))
+    recipe = spec.side.recipe
+    if not spec.is_script:
         return
     (folder / files.SCRIPT_OUTPUT).mkdir(exist_ok=True)
-    if spec["world_size"] == 1:
+    if spec.world_size == 1:
         os.environ.update(_ONE_RANK)
-    if not recipe["trackers"]:
+    if not recipe.trackers:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / files.SCRIPT_OUTPUT / 'mlflow.db'}"
         trackers.turn_off()
-    if not recipe["uploads"]:
+    if not recipe.uploads:
         hub_uploads.turn_off()
 
 
-def run_script(spec: dict[str, Any], spec_path: Path, folder: Path) -> None:
-    script, frozen = spec["script"], spec_path.with_name(files.FROZEN_SCRIPT)
-    sys.argv = [spec["script_as_typed"] or script, *_arguments(spec, spec_path, folder)]
-    if (
-        any(Path(sys.path[0], name).exists() for name in ("orchestrator.py", "orchestrator"))
-        and spec["script_as_typed"]
-    ):
+def run_script(spec: RecordedSpec, spec_path: Path, folder: Path) -> None:
+    script, frozen = spec.script, spec_path.with_name(files.FROZEN_SCRIPT)
+    sys.argv = [spec.script_as_typed or script, *_arguments(spec, spec_path, folder)]
+    if any(Path(sys.path[0], name).exists() for name in ("orchestrator.py", "orchestrator")) and spec.is_script:
         for name in [name for name in sys.modules if name.partition(".")[0] == "orchestrator"]:
             del sys.modules[name]  # the name is the script's
     main = sys.modules["__main__"] = types.ModuleType("__main__")

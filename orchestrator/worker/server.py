@@ -35,8 +35,7 @@ _PRELOAD = (
     "transformers.trainer",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
-    "orchestrator.worker.cpu_bridge",
-    "orchestrator.worker.tracker",
+    "orchestrator.worker.attach",
 )
 
 

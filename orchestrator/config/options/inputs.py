@@ -36,6 +36,7 @@ OPTIONS = [
     Option("model.dtype", EachRank(_dtype), level="approximate"),
     Option("model.attention", EachRank(_attention), changes_masks=True, estimators=BOTH_ACCOUNTINGS),
     _model("model.path"),
+    _model("model.revision"),
     _model("model.config"),
     _model("model.overrides", proof=NoDifference()),  # it is compared as a part of model.config
     _data("data.path"),

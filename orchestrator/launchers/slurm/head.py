@@ -88,7 +88,7 @@ class Head:
             attempt = folder / job_files.ATTEMPTS / str(number)
             ending = self._attempt(folder, attempt, task)
             if not (ending.fault and ending.fault.kind == "port_taken" and number <= retries):
-                for name in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT):
+                for name in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT, files.PROBE):
                     shutil.rmtree(folder / name, ignore_errors=True)
                     if (attempt / name).exists():
                         (attempt / name).rename(folder / name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from orchestrator.record import files
-from orchestrator.record.run import BadRecord, Fault
+from orchestrator.record.run import BadRecord, Fault, Run
 
 # In the output folder.
 HOME = "slurm"
@@ -76,14 +76,15 @@ def attempts(folder: Path) -> list[Path]:
 
 def record_visible(folder: Path) -> Callable[[Path], bool]:
     """A test of whether a shared disk shows, in some folder, all that the ranks of this run wrote."""
-    spec = files.read_json(folder / files.SPEC)
+    spec = Run(folder=folder).spec
 
     def visible(written_in: Path) -> bool:
         try:
-            for rank in range(spec["world_size"]):
+            for rank in range(spec.world_size):
                 steps = files.read_json(written_in / files.rank_report(rank))["observed"]["steps"]
-                for step in range(spec["first_step"], spec["first_step"] + steps) if spec["probe"] else ():
-                    (written_in / files.rank_step(rank, step)).stat()
+                for step in range(spec.first_step, spec.first_step + steps) if spec.probe else ():
+                    if not (written_in / files.probe_step(step)).exists():  # it has not been merged yet
+                        (written_in / files.rank_step(rank, step)).stat()
         except (OSError, ValueError, KeyError):
             return False
         return True

@@ -1,9 +1,15 @@
 """Reads what torchao's float8 layers are set to do."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.tensor import DTensor
+
+from orchestrator.record.observed import Fp8Facts, ModelFacts
+from orchestrator.worker.adapters.adapter import Adapter
+
+if TYPE_CHECKING:
+    from orchestrator.worker.model_view import ModelView
 
 
 def high_precision(tensor: torch.Tensor) -> torch.Tensor:
@@ -16,16 +22,17 @@ def _gathers_in_fp8(layer: Any) -> bool:
     return isinstance(weight, DTensor) and hasattr(weight._local_tensor, "fsdp_pre_all_gather")
 
 
-def describe_float8(modules: dict[torch.nn.Module, str]) -> dict[str, Any] | None:
-    linear = {module: name for module, name in modules.items() if isinstance(module, torch.nn.Linear)}
-    converted: list[Any] = [module for module in linear if hasattr(module, "linear_mm_config")]
-    if not converted:
-        return None
-    config = converted[0].config
-    return {
-        "converted": len(converted),
-        "unconverted": [name for module, name in linear.items() if module not in converted],
-        "emulated": config.emulate,
-        "scaling": "tensorwise" if config.cast_config_weight.scaling_granularity.name == "TENSORWISE" else "rowwise",
-        "all_gather": all(map(_gathers_in_fp8, converted)),
-    }
+class Float8(Adapter):
+    def describe(self, model: "ModelView", facts: ModelFacts) -> None:
+        linear = {module: name for module, name in model.module_names.items() if isinstance(module, torch.nn.Linear)}
+        converted: list[Any] = [module for module in linear if hasattr(module, "linear_mm_config")]
+        if not converted:
+            return
+        config = converted[0].config
+        facts.fp8 = Fp8Facts(
+            converted=len(converted),
+            unconverted=[name for module, name in linear.items() if module not in converted],
+            emulated=config.emulate,
+            scaling="tensorwise" if config.cast_config_weight.scaling_granularity.name == "TENSORWISE" else "rowwise",
+            all_gather=all(map(_gathers_in_fp8, converted)),
+        )

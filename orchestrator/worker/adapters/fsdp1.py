@@ -1,21 +1,18 @@
-"""Finds the original parameters inside FSDP1's flat ones."""
+"""FSDP1, which keeps the parameters of each unit inside one flat tensor."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from orchestrator.record.observed import FsdpFacts, ModelFacts
+from orchestrator.worker.adapters.adapter import Adapter, Parameters, Stretch
+from orchestrator.worker.adapters.plain import policy_dtypes
 from orchestrator.worker.patches import find
 
-
-@dataclass(frozen=True)
-class Stretch:
-    """The elements of a whole, flattened tensor that start at `offset`."""
-
-    values: torch.Tensor
-    offset: int
-    whole: int
+if TYPE_CHECKING:
+    from orchestrator.worker.model_view import ModelView
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,15 +55,47 @@ class FlatPiece:
         return self._cut(value) if self.holder is self.flat else self._stretch(value)
 
 
-def flat_pieces(root: torch.nn.Module) -> dict[torch.nn.Module, dict[str, FlatPiece]]:
-    """For each module that lost parameters to a flat one, those parameters by field."""
-    found: dict[torch.nn.Module, dict[str, FlatPiece]] = {}
-    for unit in root.modules():
-        if isinstance(unit, FullyShardedDataParallel) and unit._has_params:
+class Fsdp1(Adapter):
+    clip_functions = (("torch.distributed.fsdp", "FullyShardedDataParallel.clip_grad_norm_"),)
+
+    def wrapped_field(self, module: torch.nn.Module) -> str | None:
+        return "_fsdp_wrapped_module" if isinstance(module, FullyShardedDataParallel) else None
+
+    def units(self, root: torch.nn.Module) -> list[Any]:
+        return [module for module in root.modules() if isinstance(module, FullyShardedDataParallel)]
+
+    def parameters(self, root: torch.nn.Module) -> Parameters:
+        found: Parameters = {}
+        for unit in self.units(root):
+            if not unit._has_params:
+                continue
             find("torch.distributed.fsdp._flat_param", "_ShardParamInfo.intra_param_start_idx")
-            flat: Any = unit._flat_param
+            flat = unit._flat_param
+            found.setdefault(unit.module, {})["_flat_param"] = None
             for index, (field, module, _) in enumerate(flat._param_infos):
                 found.setdefault(module, {})[field] = FlatPiece(flat, index)
             for tied in flat._shared_param_infos:
                 found.setdefault(tied.module, {})[tied.param_name] = found[tied.prim_module][tied.prim_param_name]
-    return found
+        return found
+
+    def describe(self, model: "ModelView", facts: ModelFacts) -> None:
+        if not (units := self.units(model.root)):
+            return
+        unit, strategy = units[-1], units[-1].sharding_strategy.name
+        if strategy == "NO_SHARD":
+            facts.shard, facts.replicate = 1, unit.world_size
+        else:
+            facts.shard = unit.world_size
+            facts.replicate = unit._inter_node_pg.size() if "HYBRID" in strategy else 1
+        facts.fsdp_version = 1
+        facts.fsdp = FsdpFacts(
+            reshard_after_forward=strategy in ("FULL_SHARD", "HYBRID_SHARD"),
+            use_orig_params=bool(unit._use_orig_params),
+            offload=bool(unit.cpu_offload.offload_params),
+            mixed_precision=policy_dtypes(unit.mixed_precision),
+            wrapped=sorted(set(map(model.class_name, units[1:]))),
+            units=len(units),
+        )
+
+    def reduces_gradients(self, root: torch.nn.Module) -> bool:
+        return isinstance(root, FullyShardedDataParallel) and bool(root._sync_gradients)

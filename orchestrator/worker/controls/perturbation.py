@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from orchestrator.record.spec import NoiseKind
+from orchestrator.worker import kernel_facts
 from orchestrator.worker.controls import total_norm
+from orchestrator.worker.observer import Observer
+from orchestrator.worker.patches.ring_attention import SequenceShard
 
 # More than one, because the closest call may be that of a padding token, which changes nothing.
 _FLIPS = 4
@@ -41,37 +45,42 @@ class _Jitter(torch.autograd.Function):
         return _jitter(gradients[0], ctx.unit, ctx.seed + 1), None, None
 
 
-def _unit(tensor: torch.Tensor) -> float:
-    """Under autocast, another layout may hold in the low precision what this one holds in fp32."""
+def _unit(module: torch.nn.Module, tensor: torch.Tensor) -> float:
+    """One unit of rounding. Under autocast, another layout may hold in low precision what this one holds in fp32."""
     device = tensor.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    if dtype == torch.float32 and tensor.is_cuda and kernel_facts.follows_tf32_flags(tensor.device):
+        is_convolution = isinstance(module, torch.nn.modules.conv._ConvNd | torch.nn.RNNBase)
+        if kernel_facts.tf32_allowed(uses_cudnn=is_convolution):
+            dtype = torch.float16  # TF32 has as many digits
     # fp32 sums gather several roundings. Narrower types sum in fp32, and round once.
     return torch.finfo(dtype).eps * (1.0 if dtype.itemsize >= 4 else 0.5)
 
 
-class Perturbation:
+class Perturbation(Observer):
     """The same on every rank, so that replicas stay equal, and the same when a forward pass is recomputed."""
 
-    def __init__(self, kind: str, seed: int, micro_batches_done: int) -> None:
-        self._kind, self._seed, self._micro_batch = kind, seed, micro_batches_done
-        if kind != "repeat":
-            total_norm.install()
-            torch.compiler.set_stance("force_eager")  # modules inside a compiled graph cannot be reached
+    def __init__(self, noise: NoiseKind, micro_batches_done: int) -> None:
+        self._kind, self._seed, self._micro_batch = noise.kind, noise.seed, micro_batches_done
+        total_norm.install()
+        torch.compiler.set_stance("force_eager")  # modules inside a compiled graph cannot be reached
 
-    def next_micro_batch(self) -> None:
+    def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self._micro_batch += 1
 
-    def output(self, name: str, output: Any) -> Any:
-        if self._kind == "repeat":
-            return output
+    def module_output(self, module: torch.nn.Module, name: str, output: Any, *, recomputed: bool) -> Any:
+        computes = not module._modules or module._parameters or isinstance(module, torch.jit.ScriptModule)
+        return self._jittered(module, name, output) if computes else output
+
+    def _jittered(self, module: torch.nn.Module, name: str, output: Any) -> Any:
         if type(output) is tuple:
-            return tuple(self.output(f"{name}/{index}", item) for index, item in enumerate(output))
+            return tuple(self._jittered(module, f"{name}/{index}", item) for index, item in enumerate(output))
         if not isinstance(output, torch.Tensor) or isinstance(output, DTensor) or not output.is_floating_point():
             return output
         seed = zlib.crc32(f"{self._seed} {self._micro_batch} {name}".encode())
-        return _Jitter.apply(output, _unit(output), seed)
+        return _Jitter.apply(output, _unit(module, output), seed)
 
-    def choice(self, scores: torch.Tensor, result: Any) -> Any:
+    def top_k(self, module: str, scores: torch.Tensor, result: Any, *, recomputed: bool) -> Any:
         if self._kind != "ties" or result.indices.shape[-1] >= scores.shape[-1] or not scores.numel():
             return result
         with torch.no_grad():

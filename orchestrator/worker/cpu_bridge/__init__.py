@@ -7,8 +7,6 @@ from orchestrator.worker.cpu_bridge import accelerate_on_cpu, fsdp_on_cpu, ring_
 
 def install_bridge(device: str) -> bool:
     """Returns whether the bridge is now active. It never is where a GPU can be seen."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError("device=cuda, but this process can see no GPU. twinrun never falls back to the CPU.")
     if device != "cpu" or torch.cuda.is_available():
         return False
     ring_attention_on_cpu.install()

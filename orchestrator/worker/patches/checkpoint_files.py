@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from orchestrator.record.observed import CheckpointFacts
 from orchestrator.worker.patches import around
 from orchestrator.worker.patches.imports import when_imported
 
@@ -62,7 +63,7 @@ class CheckpointFiles:
             self.optimizer_from = self.optimizer_from or str(self._last_read or "a checkpoint")
         return original(optimizer, state_dict)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> CheckpointFacts:
         replaced = {str(path) for path, written in self._loaded.items() if _written(path) not in (None, written)}
         loaded = sorted(map(str, self._loaded))
-        return {"saved": sorted(self.saved | replaced), "loaded": loaded, "optimizer_from": self.optimizer_from}
+        return CheckpointFacts(saved=sorted(self.saved | replaced), loaded=loaded, optimizer_from=self.optimizer_from)

@@ -8,14 +8,15 @@ from orchestrator.worker.patches import around
 
 def watch() -> Callable[[], bool]:
     """Returns a function that says whether such a step is under way."""
-    under_way: list[None] = []
+    under_way = False
 
     def create(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        under_way.append(None)
+        nonlocal under_way
+        before, under_way = under_way, True
         try:
             original(*args, **kwargs)
         finally:
-            under_way.pop()
+            under_way = before
 
     around("torch.distributed.checkpoint.state_dict", "_init_optim_state", create)
-    return lambda: bool(under_way)
+    return lambda: under_way

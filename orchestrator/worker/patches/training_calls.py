@@ -15,12 +15,12 @@ _CLIP_FUNCTIONS = (
     ("torch.nn.utils", "clip_grads_with_norm_"),
     ("torch.nn.utils.clip_grad", "clip_grad_norm_"),
     ("torch.nn.utils.clip_grad", "clip_grad_value_"),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel.clip_grad_norm_"),
 )
 
 
 def watch(
     *,
+    more_clip_functions: list[tuple[str, str]],
     on_backward: Callable[[list[torch.Tensor]], None],
     on_clip: Callable[[str], None],
     before_step: Callable[[torch.optim.Optimizer], None],
@@ -48,7 +48,7 @@ def watch(
         return args[:1], kwargs | {"closure": observed}
 
     around("torch.autograd", "backward", backward)
-    for module, name in _CLIP_FUNCTIONS:
+    for module, name in (*_CLIP_FUNCTIONS, *more_clip_functions):
         around(module, name, clip)
     trainer_clipping.watch(lambda: on_clip("norm"))
     creating_state = state_creation.watch()

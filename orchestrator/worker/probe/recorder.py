@@ -1,4 +1,4 @@
-"""Writes one file for each step of one rank. It only reads tensors, and never talks to another rank."""
+"""Writes one file for each step of one rank. It only reads tensors, and never communicates."""
 
 import contextlib
 import math
@@ -9,14 +9,20 @@ from typing import Any
 import torch
 
 from orchestrator.record import files
+from orchestrator.record.merge import Merge
+from orchestrator.record.run import BadRecord
+from orchestrator.record.spec import RecordedSpec
 from orchestrator.record.tensor_file import write_tensors
-from orchestrator.worker.model_view import ModelView, dtype_name, held_by
+from orchestrator.worker.adapters.plain import dtype_name
+from orchestrator.worker.model_view import ModelView, held_by
+from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.activations import Activations
 from orchestrator.worker.probe.batch import Batch, tensors_in
 from orchestrator.worker.probe.shards import Part, summarise
 from orchestrator.worker.probe.sketch import BUCKETS, Summary
+from orchestrator.worker.steps import StepTally
 
 # The model's output decides verdicts. Modules and routers only explain them, and need less room.
 _BUCKETS = {"output": BUCKETS, "module": 61, "routing": 61}
@@ -28,16 +34,21 @@ def _aside() -> Iterator[None]:
         yield
 
 
-class Recorder:
-    def __init__(self, model: ModelView, folder: Path, rank: int) -> None:
-        self._model, self._folder, self._rank = model, folder, rank
+class Recorder(Observer):
+    def __init__(self, spec: RecordedSpec, folder: Path, rank: int) -> None:
+        self._spec, self._folder, self._rank = spec, folder, rank
+        self._merge = Merge(folder, spec.world_size, spec.first_step) if rank == 0 else None
+        self._optimizers: dict[torch.optim.Optimizer, None] = {}
         self._initial: dict[str, Part] = {}
-        self.begin_step()
+        self._begin_step()
 
-    def initial_weights(self) -> None:
-        """Call whenever the view has gained tensors, before an optimizer has changed them."""
+    def model_found(self, model: ModelView) -> None:
+        self._model, self._initial = model, {}
+        self._begin_step()
+
+    def tensors_added(self, model: ModelView, names: list[str]) -> None:
         parameters = self._model.parameters
-        self._initial |= self._weights(name for name in parameters if name not in self._initial)
+        self._initial |= self._weights(names)
         described = {
             name: {
                 "shape": list(found.shape),
@@ -48,7 +59,10 @@ class Recorder:
         }
         self._write(0, self._table("weights", self._initial), {"parameters": described, "aliases": self._model.aliases})
 
-    def begin_step(self) -> None:
+    def step_skipped(self, number: int) -> None:
+        self._begin_step()
+
+    def _begin_step(self) -> None:
         self._parts: dict[str, dict[str, Part]] = {"gradient": {}, "clipping": {}, "weights": {}}
         self._activations = {quantity: Activations(buckets) for quantity, buckets in _BUCKETS.items()}
         self._rates: dict[str, float] = {}
@@ -58,7 +72,7 @@ class Recorder:
         self._micro_batches = 0
         self._routers: list[str] = []
 
-    def batch(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+    def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self._micro_batches += 1
         self._routers = []
         with _aside():
@@ -67,7 +81,15 @@ class Recorder:
             self._hashes.append(self._batch.hashes)
             self._batch_notes = {"inputs": list(inputs), "sequence_ranks": sequence.ranks if sequence else []}
 
-    def output(self, quantity: str, name: str, output: Any) -> None:
+    def module_output(self, module: torch.nn.Module, name: str, output: Any, *, recomputed: bool) -> Any:
+        if name and not recomputed:
+            self._output("module", name, output)
+        return output
+
+    def model_output(self, name: str, output: Any) -> None:
+        self._output("output", name, output)
+
+    def _output(self, quantity: str, name: str, output: Any) -> None:
         if self._batch is None:
             return
         with _aside():
@@ -76,7 +98,12 @@ class Recorder:
                     self._activations[quantity].add(name, self._batch, tokens)
                     return
 
-    def routing(self, module: str, scores: torch.Tensor, indices: torch.Tensor) -> None:
+    def top_k(self, module: str, scores: torch.Tensor, result: Any, *, recomputed: bool) -> Any:
+        if not recomputed:
+            self._routing(module, scores, result.indices)
+        return result
+
+    def _routing(self, module: str, scores: torch.Tensor, indices: torch.Tensor) -> None:
         with _aside():
             if (
                 self._batch
@@ -97,10 +124,14 @@ class Recorder:
         with _aside():
             return {name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names}
 
-    def before_clipping(self) -> None:
-        self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
+    def before_clipping(self, kind: str, *, first: bool) -> None:
+        if first and self._initial:
+            self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._optimizers and self._spec.first_step > 1:
+            self._optimizer_state("loaded", [optimizer])
+        self._optimizers[optimizer] = None
         held = {
             name: float(group["lr"])
             for group in optimizer.param_groups
@@ -122,8 +153,8 @@ class Recorder:
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._parts["weights"] |= self._weights(self._model.names_of(held_by(optimizer)))
 
-    def end_step(self, step: int, *, look_again: bool) -> None:
-        if look_again:
+    def step_ended(self, step: StepTally, *, last: bool) -> None:
+        if self._spec.is_script and not last:  # which may have changed its weights after the optimizer
             self._parts["weights"] = {}
         self._parts["weights"] |= self._weights(self._model.parameters.keys() - self._parts["weights"].keys())
         # A model that is not trained in this step may hold any gradients, as a GAN's critic does.
@@ -139,11 +170,25 @@ class Recorder:
         for quantity, activations in self._activations.items():
             table, notes[quantity] = activations.table(self._micro_batches)
             tensors |= {f"{quantity}.{field}": value for field, value in table.items()}
-        self._write(step, tensors, notes)
-        self.begin_step()
+        self._write(step.number, tensors, notes)
+        self._begin_step()
+        if self._merge:
+            self._merge_finished_steps(self._merge, step.number)
 
-    def optimizer_state(self, moment: str, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        """For comparing what was saved with what was loaded."""
+    def _merge_finished_steps(self, merge: Merge, step: int) -> None:
+        """The other ranks may still be writing this step, and have written the one before it."""
+        try:
+            with _aside(), torch.device("cpu"):
+                merge.advance(step - 1)
+        except BadRecord:
+            self._merge = None  # whoever collects the run meets the same fault, and reports it
+
+    def training_ended(self) -> None:
+        if self._spec.saves_checkpoint and self._initial:
+            self._optimizer_state("saved", self._optimizers)
+
+    def _optimizer_state(self, moment: str, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Writes the optimizers' state, so that what was saved can be compared with what was loaded."""
         states = {holder: state for optimizer in optimizers for holder, state in optimizer.state.items()}
         found: dict[str, dict[str, Part]] = {}
         with _aside():

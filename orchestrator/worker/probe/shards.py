@@ -1,9 +1,9 @@
 """Which elements of the whole tensor a rank holds, and their summary."""
 
 import functools
+import hashlib
 import itertools
 import math
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from orchestrator.worker.adapters.adapter import Share, Stretch
 from orchestrator.worker.adapters.float8_layers import high_precision
-from orchestrator.worker.adapters.fsdp1 import Stretch
 from orchestrator.worker.adapters.placements import local_indices
 from orchestrator.worker.probe.sketch import Summary, block_size
 
@@ -76,7 +76,8 @@ def _summarise_stretch(stretch: Stretch, *, hashed: bool) -> Part:
 
 
 def _identify(region: object) -> int:
-    return zlib.crc32(repr(region).encode()) + 1
+    """A number above 0, wide enough that no two regions among thousands of ranks share it."""
+    return int.from_bytes(hashlib.blake2b(repr(region).encode(), digest_size=7).digest(), "big") + 1
 
 
 def mesh_axes(tensor: torch.Tensor) -> tuple[tuple[Any, int, int], ...]:
@@ -87,7 +88,7 @@ def mesh_axes(tensor: torch.Tensor) -> tuple[tuple[Any, int, int], ...]:
     return tuple(zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True))
 
 
-def summarise(tensor: torch.Tensor | Stretch, *, hashed: bool) -> Part:
+def summarise(tensor: Share, *, hashed: bool) -> Part:
     if isinstance(tensor, Stretch):
         return _summarise_stretch(tensor, hashed=hashed)
     shape = tuple(tensor.shape) or (1,)

@@ -1,0 +1,43 @@
+"""Reads the size of each axis of the layout from how the parameters are really placed."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from orchestrator.record.observed import ModelFacts
+from orchestrator.worker.adapters.adapter import Adapter
+
+if TYPE_CHECKING:
+    from orchestrator.worker.model_view import ModelView
+
+
+def _mesh_axes(parameter: torch.Tensor) -> list[tuple[str, int, Any]]:
+    """The name, the size and the placement of each axis of the parameter's mesh."""
+    if not isinstance(parameter, DTensor):
+        return []
+    mesh = parameter.device_mesh
+    return list(zip(mesh.mesh_dim_names or ("fsdp",) * mesh.ndim, mesh.shape, parameter.placements, strict=True))
+
+
+class DTensors(Adapter):
+    def describe(self, model: "ModelView", facts: ModelFacts) -> None:
+        placements: Counter[str] = Counter()
+        tp_modules = set()
+        for name, parameter in model.parameters.items():
+            axes = _mesh_axes(parameter.holder)
+            placements[", ".join(f"{axis}={placement}" for axis, _, placement in axes) or "whole"] += 1
+            for axis, size, placement in axes:
+                facts.mesh[axis] = size
+                if placement.is_replicate():
+                    if axis == "dp_replicate":
+                        facts.replicate = size
+                elif axis == "tp":
+                    facts.tp = max(facts.tp, size)
+                    tp_modules.add(name.rpartition(".")[0])
+                elif axis == "ep":
+                    facts.ep = max(facts.ep, size)
+                else:
+                    facts.shard = max(facts.shard, size)
+        facts.placements, facts.tp_modules = dict(placements), sorted(tp_modules)

@@ -1,0 +1,61 @@
+"""Sets a rank's process up to be observed. The training script is run afterwards, and knows nothing of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from orchestrator.record import files
+from orchestrator.record.spec import RecordedSpec
+from orchestrator.worker.controls.kernels import control_kernels
+from orchestrator.worker.controls.perturbation import Perturbation
+from orchestrator.worker.controls.start_weights import StartWeights
+from orchestrator.worker.cpu_bridge import install_bridge
+from orchestrator.worker.facts import Facts
+from orchestrator.worker.observer import Observer
+from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.recorder import Recorder
+from orchestrator.worker.steps import StepTally
+from orchestrator.worker.tracker import Tracker
+
+
+@dataclass
+class _Progress(Observer):
+    """Tells the launcher which step the run is in, and that it is alive."""
+
+    path: Path
+    step: int
+
+    def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+        files.write_bytes(self.path, str(self.step).encode())
+
+    def step_ended(self, step: StepTally, *, last: bool) -> None:
+        self.step = step.number + 1
+
+
+def _controls(spec: RecordedSpec, planned_in: Path, folder: Path) -> list[Observer]:
+    controls: list[Observer] = []
+    if spec.start_weights == "save":
+        controls.append(StartWeights(folder / files.START_WEIGHTS, saves=True))
+    elif spec.start_weights == "load":
+        controls.append(StartWeights(planned_in / (spec.weights_folder or "") / files.START_WEIGHTS, saves=False))
+    if spec.noise and spec.noise.kind != "repeat":
+        controls.append(Perturbation(spec.noise, (spec.first_step - 1) * spec.side.train.grad_accum))
+    return controls
+
+
+def attach(spec: RecordedSpec, planned_in: Path, folder: Path, rank: int) -> tuple[Tracker, Facts]:
+    """`planned_in` holds the run's spec, and `folder` gets what it writes."""
+    control_kernels(spec)
+    facts = Facts(is_script=spec.is_script)
+    facts.seen.cpu_bridge = spec.cpu_bridge and install_bridge(spec.device)
+    # The controls come first, so that the probe sees what they did.
+    observers = _controls(spec, planned_in, folder)
+    if spec.probe:
+        observers.append(Recorder(spec, folder, rank))
+    observers.append(facts)
+    if rank == 0:
+        observers.append(_Progress(folder / files.PROGRESS, spec.first_step))
+    tracker = Tracker(spec, facts, observers)
+    tracker.attach()
+    return tracker, facts

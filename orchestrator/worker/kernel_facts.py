@@ -1,0 +1,43 @@
+"""Which kernels a run was allowed, and which it used. They change its rounding."""
+
+import os
+import re
+
+import torch
+
+_ATTENTION = re.compile(r"ScaledDotProduct(\w+?)Attention")
+
+
+def attention_kernels(roots: list[torch.Tensor]) -> list[str]:
+    """The fused attention kernels in the graph behind these tensors: `flash`, `efficient` or `cudnn`."""
+    waiting = [root.grad_fn for root in roots if root.grad_fn]
+    visited, names = set(waiting), set()
+    while waiting:
+        node = waiting.pop()
+        names.add(type(node).__name__)
+        earlier = {found for found, _ in node.next_functions if found is not None} - visited
+        visited |= earlier
+        waiting += earlier
+    return sorted({found[1].lower() for found in map(_ATTENTION.match, names) if found})
+
+
+def deterministic_mode() -> str:
+    if not torch.are_deterministic_algorithms_enabled():
+        return "off"
+    return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else "strict"
+
+
+def tf32_allowed(*, uses_cudnn: bool) -> list[str]:
+    """The kinds of operation in this model for which torch's flags allow TF32."""
+    backends = torch.backends
+    if hasattr(backends.cudnn, "conv"):  # from torch 2.9, where reading the older flags can raise
+        flags = {"matmul": backends.cuda.matmul.fp32_precision, "convolution": backends.cudnn.conv.fp32_precision}
+        allowed = {kind for kind, precision in flags.items() if precision == "tf32"}
+    else:
+        flags = {"matmul": backends.cuda.matmul.allow_tf32, "convolution": backends.cudnn.allow_tf32}
+        allowed = {kind for kind, is_on in flags.items() if is_on}
+    return sorted(allowed if uses_cudnn else allowed - {"convolution"})
+
+
+def follows_tf32_flags(gpu: torch.device) -> bool:
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") != "0" and torch.cuda.get_device_capability(gpu) >= (8, 0)

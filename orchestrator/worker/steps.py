@@ -1,0 +1,75 @@
+"""Tells steps apart, from the calls that a training loop makes. It needs no torch.
+
+    IDLE -> FORWARD <-> BACKWARD -> STEPPED -> (the next forward or backward pass, or the end) -> IDLE
+
+A step does not end with its optimizer: another may follow, and a script may still change its weights.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class StopTraining(BaseException):
+    """Stops a script that has taken the steps that were asked for. `except Exception` lets it through."""
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    STEPPED = enum.auto()
+
+
+@dataclass
+class StepTally:
+    """What has happened in one step."""
+
+    number: int
+    micro_batches: int = 0
+    synced_micro_batches: int = 0
+    backward_passes: int = 0
+    clipped: bool = False
+    loss_shares: list[Any] = field(default_factory=list)  # tensors, which are not read before the step ends
+
+
+class Steps:
+    def __init__(self, first: int, stop_at: int | None) -> None:
+        self._stop_at = stop_at
+        self._begin(first)
+
+    def _begin(self, number: int) -> None:
+        self.phase, self.current = Phase.IDLE, StepTally(number)
+
+    @property
+    def untrained(self) -> bool:
+        """Whether the run's first backward pass is still to come."""
+        return self.current.number == 1 and not self.current.backward_passes
+
+    def end(self) -> StepTally | None:
+        """Ends the current step and returns it, if an optimizer has stepped in it."""
+        if self.phase is not Phase.STEPPED:
+            return None
+        ended = self.current
+        self._begin(ended.number + 1)
+        return ended
+
+    def enter(self, phase: Phase) -> None:
+        """A pass begins. Call `end` first."""
+        if self._stop_at and self.current.number > self._stop_at:
+            raise StopTraining
+        self.phase = phase
+        self.current.backward_passes += phase is Phase.BACKWARD
+
+    def optimizer_stepped(self) -> None:
+        self.phase = Phase.STEPPED
+
+    def scaler_decided(self) -> bool:
+        """Returns whether the scaler skipped the optimizer, in which case the step begins again."""
+        skipped = self.current.backward_passes > 0 and self.phase is not Phase.STEPPED
+        if skipped:
+            self.begin_again()
+        return skipped
+
+    def begin_again(self) -> None:
+        self._begin(self.current.number)
