@@ -78,7 +78,10 @@ CASES = {
     "no step": (quirks("", "no_step"), "error", "took no optimizer step"),
     "sum of losses": (quirks("sums"), "pass", "the candidate's times 2"),
     "other padding": (quirks("", "padded"), "pass", "as with other padding"),
-    "compiled": (quirks("", "compiled"), "pass", "precision not seen"),
+    "compiled": (quirks("", "compiled"), "pass", "1 compiled graphs from step 1, fp32 on cpu"),
+    "compiled, precision ignored": (
+        quirks("compiled", None, "candidate.train.precision=bf16", layout=None), "error", "precision was to be bf16"
+    ),
     "undeclared precision": (quirks("", "bf16"), "error", "candidate.train.precision=bf16"),
     "renamed": (quirks("", "renamed"), "error", "candidate.recipe.rename={trunk:body}"),
     "mapped": (quirks("", "renamed", "candidate.recipe.rename={trunk:body}"), "pass", "5 tensors"),

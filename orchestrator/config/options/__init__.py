@@ -11,7 +11,8 @@ from orchestrator.config.options.option import Option
 def all_options() -> tuple[Option, ...]:
     modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
     options = [option for module in modules for option in getattr(module, "OPTIONS", ())]
-    return tuple(sorted(options, key=lambda option: option.scripts != "always"))  # the layout is proven first
+    # The layout is proven first, since nothing else can be right without it.
+    return tuple(sorted(options, key=lambda option: not option.key.startswith("parallelism.")))
 
 
 @functools.cache
