@@ -2,18 +2,22 @@
 
 import contextlib
 import os
+import pwd
 import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
-PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ip", "unshare", "nsenter")
+PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ip", "unshare", "nsenter", "setpriv")
 NODES = ("n1", "n2")
-MAX_ARRAY = 4
+MAX_ARRAY = 2
+USER = pwd.getpwnam("nobody")
+AS_USER = "setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"
 
 
 def obstacle():
@@ -39,6 +43,27 @@ class Cluster:
         """The id and the script of each job that has not ended."""
         listing = self.run("squeue", "-h", "-r", "-o", "%i %o", *(["-t", state] if state else []))
         return dict(line.split(" ", 1) for line in listing.splitlines())
+
+    def wait_for_no_job(self):
+        wait_until(lambda: not self.jobs(), 120, pause=0.5)
+
+    def cancel_all(self):
+        self.run("scancel", "--quiet", "--name=twinrun")
+        self.run("scancel", "--quiet", "--user=root")
+
+    def _share_python(self):
+        """Lets USER reach Python and twinrun. Where they lie in a private folder, the namespace sees a copy of that
+        folder with nothing else in it. The machine's own permissions do not change."""
+        private = {}
+        for needed in {Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT)}:
+            if closed := [parent for parent in needed.parents if not parent.stat().st_mode & 0o001]:
+                private.setdefault(closed[-1], []).append(needed)
+        for number, (closed, needed) in enumerate(private.items()):
+            copy = self.home / f"shared-{number}"
+            for path in sorted(needed):
+                (copy / path.relative_to(closed)).mkdir(parents=True, exist_ok=True)
+                self.run("mount", "--bind", path, copy / path.relative_to(closed))
+            self.run("mount", "--rbind", copy, closed)
 
     def _daemon(self, name, *command):
         with (self.home / f"{name}.out").open("w") as log:
@@ -81,7 +106,7 @@ class Cluster:
             "ClusterName": "lab",
             "SlurmctldHost": "localhost(127.0.0.1)",
             "SlurmUser": "root",
-            "AuthInfo": f"socket={home}/munge.sock,cred_expire=5",  # also how long a requeued job is held
+            "AuthInfo": f"socket={home}/munge.sock,cred_expire=15",  # also how long a requeued job is held
             "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
             "StateSaveLocation": home,
             "SlurmdSpoolDir": f"{home}/%n",
@@ -98,6 +123,7 @@ class Cluster:
             "MaxArraySize": self._max_array,
             "ReturnToService": 2,
             "KillWait": 3,
+            "MessageTimeout": 60,  # other tests may be keeping the machine busy
             "PreemptType": "preempt/partition_prio",
             "PreemptMode": "REQUEUE",
             "GresTypes": "gpu",
@@ -108,6 +134,7 @@ class Cluster:
         lines = [
             "PartitionName=main Nodes=ALL Default=YES PriorityTier=1",
             "PartitionName=high Nodes=ALL PriorityTier=2",
+            "PartitionName=unlisted Nodes=ALL Hidden=YES DefMemPerCPU=500",
         ]
         for port, node in enumerate(NODES, start=17001):
             lines.append(
@@ -154,6 +181,8 @@ class Cluster:
 
     def start(self, accounting):
         self._enter_namespace()
+        if not accounting:
+            self._share_python()
         self._start_munge()
         self._configure(accounting)
         if accounting:
@@ -169,13 +198,14 @@ class Cluster:
             lambda: (
                 self.run("sinfo", "-h", "-N", "-p", "main", "-o", "%t", check=False).split() == ["idle"] * len(NODES)
             ),
-            90,
+            120,
+            pause=0.5,
         )
 
     def stop(self):
         with contextlib.suppress(AssertionError):
-            self.run("scancel", "--user=root")
-            wait_until(lambda: not self.jobs(), 20)
+            self.cancel_all()
+            wait_until(lambda: not self.jobs(), 20, pause=0.5)
         for daemon in reversed(self._daemons):
             daemon.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

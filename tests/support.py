@@ -91,11 +91,11 @@ def check(pair, name):
     return next(found for found in pair["checks"] if found["name"] == name)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited too long"
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 

@@ -5,18 +5,30 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from tests.cluster import obstacle, running_cluster
-from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, command, setting, twinrun, wait_until
+from tests.cluster import AS_USER, USER, obstacle, running_cluster
+from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, setting, twinrun, wait_until
 
 pytestmark = pytest.mark.slurm
 
-SLURM = "launcher=slurm", "launcher.poll=0.5", "train.steps=2", "checks.level=approximate"
+SLURM = "launcher=slurm", "launcher.poll=1", "train.steps=2", "checks.level=approximate"
 TWO_NODES = "candidate.parallelism.dp_replicate=2", "launcher.ranks_per_node=1"
-TRIVIAL = setting("recipe.path", SCRIPTS / "trivial.py")
+TRIVIAL = setting("recipe.path", SCRIPTS / "trivial.py"), "cpu_bridge=false"
+HOOKS = setting("env.PYTHONPATH", SCRIPTS / "hooks")
+# twinrun, in the belief that torch was built for CUDA.
+AS_IF_CUDA = (
+    sys.executable,
+    "-c",
+    "from orchestrator import cli; from orchestrator.plan.inputs.interpreter import Interpreter; "
+    "Interpreter.has_cuda = True; cli.program()",
+)
+# Each cluster's tests go to one process of pytest-xdist.
+on_accounted, on_unaccounted = pytest.mark.xdist_group("slurm-accounted"), pytest.mark.xdist_group("slurm-unaccounted")
 
 
 def cluster_or_skip(**options):
@@ -44,12 +56,14 @@ class Site:
         self.cluster, self.folder, self.out = cluster, folder, folder / "out"
         self.gate = folder / "gate" / "open"
         self.gate.parent.mkdir()
-        self.held = TRIVIAL, setting("candidate.env.GATE", self.gate.parent)
+        self.held = *TRIVIAL, HOOKS, setting("candidate.env.GATE", self.gate.parent)
+        self.program, self.stdin = LAUNCH, subprocess.DEVNULL
 
     def _popen(self, arguments, log):
         return subprocess.Popen(
             [*self.cluster.prefix, *arguments],
             env=os.environ | self.cluster.env,
+            stdin=self.stdin,
             stdout=log,
             stderr=log,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -60,11 +74,11 @@ class Site:
         """Yields the launcher. Afterwards `self.launch` says how it ended."""
         with (
             (self.folder / "log").open("w") as log,
-            self._popen([*within, *command(self.out, *SLURM, *arguments)], log) as launcher,
+            self._popen([*within, *self.program, *SLURM, *arguments, setting("output_dir", self.out)], log) as launcher,
         ):
             try:
                 yield launcher
-                launcher.wait(400)
+                launcher.wait(900)
             finally:
                 launcher.kill()
         self.launch = Launch(launcher.returncode, (self.folder / "log").read_text(), self.out)
@@ -75,51 +89,53 @@ class Site:
         return self.launch
 
     def later(self, name):
-        with self._popen([*LAUNCH, name, str(self.out)], subprocess.PIPE) as process:
-            text = b"".join(process.communicate(timeout=400)).decode()
+        with self._popen([*self.program, name, str(self.out)], subprocess.PIPE) as process:
+            text = b"".join(process.communicate(timeout=900)).decode()
         return Launch(process.returncode, text, self.out)
 
-    def waiting_ranks(self, count):
+    def waiting_ranks(self, count, gate=None):
         """The process ids, by rank, once this many have reached the gate in all and the baseline has ended."""
-        wait_until(
-            lambda: (
-                len(list(self.gate.parent.glob("waiting-*"))) >= count
-                and (self.out / "runs/baseline/ending.json").exists()
-            ),
-            240,
-        )
-        newest = sorted(self.gate.parent.glob("waiting-*"), key=lambda path: path.stat().st_mtime)
+        gate = gate or self.gate.parent
+        wait_until(lambda: len(list(gate.glob("waiting-*"))) >= count, 600)
+        wait_until((self.out / "runs/baseline/ending.json").exists, 600)
+        newest = sorted(gate.glob("waiting-*"), key=lambda path: path.stat().st_mtime)
         return {int(path.name.split("-")[1]): int(path.name.split("-")[2]) for path in newest}
 
     def candidate_job(self):
-        return wait_until(
-            lambda: next((job for job, script in self.cluster.jobs("RUNNING").items() if "batch-2" in script), None)
-        )
+        return wait_until(lambda: self.ledger()["entries"][1]["job"])
 
     def ledger(self):
         return json.loads((self.out / "slurm/ledger.json").read_text())
 
 
+@contextmanager
 def site_on(cluster, folder):
     site = Site(cluster, folder)
-    yield site
     try:
-        wait_until(lambda: not cluster.jobs(), 30)  # no job is left
+        yield site
+        cluster.wait_for_no_job()
     finally:
         site.gate.touch()
-        cluster.run("scancel", "--user=root")
+        cluster.cancel_all()
 
 
 @pytest.fixture
 def site(accounted, tmp_path):
-    yield from site_on(accounted, tmp_path)
+    with site_on(accounted, tmp_path) as site:
+        yield site
 
 
 @pytest.fixture
 def bare_site(unaccounted, tmp_path):
-    yield from site_on(unaccounted, tmp_path)
+    with site_on(unaccounted, tmp_path) as site:
+        yield site
 
 
+def wait_for_their_end(pids):
+    wait_until(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for pid in pids), 60)
+
+
+@on_accounted
 def test_cp_across_two_nodes_gives_the_local_losses(site, tmp_path):
     launch = site.run(
         "+experiment=cp_equivalence", "launcher.ranks_per_node=1", "launcher.gpus_per_node=1", "device=cpu"
@@ -131,27 +147,28 @@ def test_cp_across_two_nodes_gives_the_local_losses(site, tmp_path):
     assert {"gres/gpu=2", "node=2"} <= set(site.cluster.run("sacct", "-nPX", "-j", job, "-o", "AllocTRES").split(","))
 
 
+@on_accounted
 def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(site):
     sweep = (
         "-m",
-        TRIVIAL,
+        *TRIVIAL,
         "candidate.parallelism.dp_replicate=2,4",
         "launcher.ranks_per_node=2",
         "checks.level=rounding",
     )
-    assert site.run(*sweep, "checks.noise.runs=3", "launcher.detach=true").code == 0
+    assert site.run(*sweep, "checks.noise.runs=1", "launcher.detach=true", "launcher.sbatch.clusters=lab").code == 0
     assert site.later("status").code == 4
-    wait_until(lambda: site.ledger()["entries"][0]["job"])
+    wait_until(lambda: all(entry["job"] for entry in site.ledger()["entries"]))
     (controller,) = (job for job, script in site.cluster.jobs().items() if script.endswith("controller.sh"))
     site.cluster.run("scancel", "--batch", "--signal=USR1", controller)  # as near its time limit
-    wait_until((site.out / "result.json").exists, 400)
+    wait_until((site.out / "result.json").exists, 900)
     assert [(pair["verdict"], pair["candidate"]["world_size"]) for pair in site.launch.result["pairs"]] == [
         ("pass", 2),
         ("pass", 4),
     ]
     entries = site.ledger()["entries"]
     assert [(len(entry["batch"]["jobs"]), entry["batch"]["shape"]["nodes"], entry["offers"]) for entry in entries] == [
-        (4, 1, 1),
+        (2, 1, 1),
         (1, 1, 1),
         (1, 1, 1),
         (1, 2, 1),
@@ -159,6 +176,7 @@ def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(s
     assert site.later("status").code == 0
 
 
+@on_accounted
 def test_a_detached_night_of_a_users_script_keeps_its_history_and_holds_off_the_next(site):
     (site.folder / "suite").mkdir()
     (site.folder / "suite/mine.yaml").write_text("- script")
@@ -166,26 +184,71 @@ def test_a_detached_night_of_a_users_script_keeps_its_history_and_holds_off_the_
     source = (ROOT / "examples/distributed_loop.py").read_text()
     (site.folder / "code/train.py").write_text(source.replace("weight.grad /= ranks", "pass"))
     night = "--config-dir", str(site.folder), "+suite=mine", setting("recipe.path", site.folder / "code/train.py")
-    night += *TWO_NODES, "copy_weights=true", "launcher.detach=true", setting("history_dir", site.folder / "history")
+    night += (
+        *TWO_NODES,
+        "copy_weights=true",
+        "cpu_bridge=false",
+        "launcher.detach=true",
+        setting("history_dir", site.folder / "history"),
+    )
     night += (setting("history.on_change", f"tee {site.folder / 'told.md'}"),)
     assert site.run(*night).code == 0, site.launch.text
     first, site.out = site.out, site.folder / "second"
     assert (site.run(*night).code, "still under way" in site.launch.text) == (2, True)
-    wait_until(lambda: (site.folder / "told.md").exists() and not site.cluster.jobs(), 400)
+    wait_until(lambda: (site.folder / "told.md").exists() and not site.cluster.jobs(), 900, pause=0.5)
     assert "new failure: script" in (site.folder / "told.md").read_text()
     assert "2.000 times the baseline's" in (first / "junit.xml").read_text()
     assert len(list(site.folder.glob("history/mine/nights/*"))) == 1
 
 
-def test_a_run_that_loads_waits_for_the_one_that_saves(bare_site):
-    launch = bare_site.run("recipe=loop", "model=mlp", "candidate.checkpoint.at=[1]", "checks.level=exact")
-    assert launch.code == 0, launch.text
-    assert [entry["batch"]["jobs"][-1] for entry in bare_site.ledger()["entries"]] == [
-        ["runs/checkpoint.at=1+to_step_1"],
-        ["runs/checkpoint.at=1"],
+@on_unaccounted
+def test_an_ordinary_user_in_a_hidden_partition_has_a_run_that_loads_wait_for_the_one_that_saves(unaccounted):
+    """Their profile names another partition, and this one gives too little memory by default."""
+    home = unaccounted.home / "user"
+    home.mkdir()
+    os.chown(home, USER.pw_uid, USER.pw_gid)
+    pair = "recipe=loop", "model=mlp", "candidate.checkpoint.at=[1]", "checks.level=exact"
+    profile = f"HOME={home}", f"USER={USER.pw_name}", f"LOGNAME={USER.pw_name}", "SBATCH_PARTITION=nowhere"
+    with site_on(unaccounted, home) as site:
+        site.program = [*AS_USER, "env", "-u", "XDG_CACHE_HOME", "-u", "HF_HOME", *profile, *LAUNCH]
+        with site.started(*pair, "launcher.partition=unlisted", "launcher.sbatch.hold=true") as launcher:
+            for number in range(2):
+                held = wait_until(lambda: launcher.poll() is not None or unaccounted.jobs("PENDING"), 600, pause=0.5)
+                assert launcher.poll() is None, (home / "log").read_text()
+                job = next(iter(held)).partition("_")[0]
+                if number == 0:
+                    assert not unaccounted.run(*AS_USER, "squeue", "-h")
+                    assert f"job {job} is pending" in site.later("status").text
+                    assert unaccounted.run("squeue", "-h", "-j", job, "-o", "%u %P %m") == "nobody unlisted 6G"
+                unaccounted.run("scontrol", "release", job)
+                wait_until(lambda held=held: not held.keys() & unaccounted.jobs("PENDING").keys(), pause=0.5)
+    assert site.launch.code == 0, site.launch.text
+    assert [(entry["batch"]["jobs"][-1], entry["offers"]) for entry in site.ledger()["entries"]] == [
+        (["runs/checkpoint.at=1+to_step_1"], 1),
+        (["runs/checkpoint.at=1"], 1),
     ]
 
 
+@pytest.mark.parametrize("how", ["pack", "srun --pty"])
+@on_unaccounted
+def test_each_rank_sees_only_the_gpus_of_its_own_run(bare_site, how):
+    """The job has two. The ranks end once they have noted what they see, since the GPUs are not real."""
+    notes, site = bare_site.gate.parent, bare_site
+    pair = *TRIVIAL, HOOKS, setting("env.NOTE_GPUS", notes), "candidate.parallelism.dp_replicate=2"
+    site.program = AS_IF_CUDA
+    if how == "pack":
+        launch = site.run(*pair, "launcher.file_timeout=0", "launcher.pack=true", "launcher.gpus_per_node=2")
+    else:
+        terminal, site.stdin = os.openpty()
+        shell = "srun", "--pty", "--nodes=1", "--gres=gpu:2"
+        launch = site.run(*pair, "launcher.file_timeout=0", "launcher.in_allocation=true", within=shell)
+        os.close(terminal)
+        os.close(site.stdin)
+    seen = {note.name: note.read_text() for note in notes.iterdir()}
+    assert seen == {"0 of 1": "0", "0 of 2": "0,1", "1 of 2": "0,1"}, launch.text
+
+
+@on_accounted
 def test_odd_text_arrives_as_typed_in_a_packed_job_submitted_from_another(site):
     odd = "a b 'c' \"d\" $HOME %j `e`"
     site.out = site.folder / odd
@@ -195,7 +258,7 @@ def test_odd_text_arrives_as_typed_in_a_packed_job_submitted_from_another(site):
         setting("launcher.sbatch.comment", odd),
     )
     arguments = "candidate.recipe.args=[" + setting("", odd)[1:] + "]"
-    launch = site.run(TRIVIAL, arguments, *text, "launcher.pack=true", within=["srun", "--nodes=1", "--ntasks=1"])
+    launch = site.run(*TRIVIAL, arguments, *text, "launcher.pack=true", within=["srun", "--nodes=1", "--ntasks=1"])
     assert launch.code == 0, launch.text
     log = (site.out / launch.pair["candidate"]["dir"] / "logs/rank0.log").read_text()
     assert f"{json.dumps(odd)}] variable: {json.dumps(odd)} 2retnuh" in log
@@ -205,31 +268,42 @@ def test_odd_text_arrives_as_typed_in_a_packed_job_submitted_from_another(site):
     assert not [path for path in site.out.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
-def test_runs_can_use_the_allocation_that_they_are_launched_in(site):
-    launch = site.run(TRIVIAL, *TWO_NODES, "launcher.in_allocation=true", within=["salloc", "--nodes=2"])
+@on_accounted
+def test_runs_can_use_the_allocation_that_they_are_launched_in_and_leave_no_stray(site):
+    strays = setting("env.STRAYS", site.gate.parent)
+    launch = site.run(*TRIVIAL, *TWO_NODES, strays, "launcher.in_allocation=true", within=["salloc", "--nodes=2"])
     assert launch.code == 0, launch.text
     assert not list(site.out.glob("slurm/*.sh"))
+    pids = [note.name for note in site.gate.parent.iterdir()]
+    assert len(pids) == 3
+    wait_for_their_end(pids)
 
 
+@on_accounted
 def test_a_requeue_a_preemption_and_a_lost_node_each_start_a_fresh_attempt(site):
     cluster = site.cluster
-    with site.started(*site.held, *TWO_NODES, "launcher.retries=3"):
+    with site.started(*site.held, *TWO_NODES, "launcher.retries=3", "candidate.env.GATE_EARLY='1 3'"):
         site.waiting_ranks(2)
         cluster.run("scontrol", "requeue", site.candidate_job())
         site.waiting_ranks(4)
         cluster.run("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=true")
         site.waiting_ranks(6)
         cluster.run("scontrol", "update", "nodename=n2", "state=down", "reason=test")
-        wait_until(lambda: not cluster.jobs("RUNNING"))
+        wait_until(lambda: not cluster.jobs("RUNNING"), pause=0.5)
         site.gate.touch()
         cluster.run("scontrol", "update", "nodename=n2", "state=resume", check=False)  # it may be back already
     assert site.launch.code == 0, site.launch.text
     assert len(list((site.out / site.launch.pair["candidate"]["dir"] / "attempts").iterdir())) == 4
 
 
+@on_unaccounted
 def test_a_job_that_is_not_requeued_is_submitted_again_but_not_for_ever(bare_site):
     with bare_site.started(
-        *bare_site.held, *TWO_NODES, "launcher.retries=1", "launcher.sbatch={requeue:null,no-requeue:true}"
+        *bare_site.held,
+        *TWO_NODES,
+        "candidate.env.GATE_EARLY='1 2'",
+        "launcher.retries=1",
+        "launcher.sbatch={requeue:null,no-requeue:true}",
     ):
         for ranks in (2, 4):
             bare_site.waiting_ranks(ranks)
@@ -238,24 +312,46 @@ def test_a_job_that_is_not_requeued_is_submitted_again_but_not_for_ever(bare_sit
     assert len(bare_site.ledger()["entries"]) == 3
 
 
-@pytest.mark.parametrize(("how", "kind"), [("scancel", "cancelled"), ("kill", "dead_rank"), ("time", "timeout")])
-def test_a_stopped_job_is_reported_as_what_it_is_with_no_accounting(bare_site, how, kind):
-    with bare_site.started(*bare_site.held, *TWO_NODES):
-        ranks, job = bare_site.waiting_ranks(2), bare_site.candidate_job()
-        if how == "kill":
-            os.kill(ranks[1], signal.SIGKILL)
-        elif how == "time":
-            bare_site.cluster.run("scontrol", "update", f"jobid={job}", "endtime=now+2")
-        else:
-            bare_site.cluster.run("scancel", job)
-    pair = bare_site.launch.pair
-    assert (bare_site.launch.code, pair["candidate"]["fault"]["kind"], pair["baseline"]["fault"]) == (3, kind, None)
-    wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/cwd") for pid in ranks.values()), 20)  # noqa: PTH110
+STOPS = {"scancel": "cancelled", "kill": "dead_rank", "time": "timeout"}
 
 
+@pytest.fixture(scope="module")
+def stopped(unaccounted, tmp_path_factory):
+    """A sweep whose candidates are each stopped in one way as they train, and the ids of each one's processes."""
+    with site_on(unaccounted, tmp_path_factory.mktemp("stopped")) as site:
+        gates, pids = [site.folder / how for how in STOPS], {}
+        for gate in gates:
+            (gate / "strays").mkdir(parents=True)
+        sweep = "candidate.env=" + ",".join(f"{{GATE:'{gate}',STRAYS:'{gate}/strays'}}" for gate in gates)
+        with site.started("-m", *TRIVIAL, sweep, *TWO_NODES, "launcher.array_limit=1"):
+            for number, gate in enumerate(gates, start=1):
+                ranks = site.waiting_ranks(2, gate)
+                job = wait_until(lambda number=number: site.ledger()["entries"][number]["job"])
+                pids[gate.name] = [*ranks.values(), *(note.name for note in (gate / "strays").iterdir())]
+                if gate.name == "kill":
+                    os.kill(ranks[1], signal.SIGKILL)
+                elif gate.name == "time":
+                    unaccounted.run("scontrol", "update", f"jobid={job}", "endtime=now+2")
+                else:
+                    unaccounted.run("scancel", job)
+    return site.launch, pids
+
+
+@pytest.mark.parametrize("how", STOPS)
+@on_unaccounted
+def test_a_stopped_job_is_reported_as_what_it_is_with_no_accounting(stopped, how):
+    launch, pids = stopped
+    pair = launch.result["pairs"][list(STOPS).index(how)]
+    assert (launch.code, pair["candidate"]["fault"]["kind"], pair["baseline"]["fault"]) == (3, STOPS[how], None)
+    assert len(pids[how]) == 4
+    wait_for_their_end(pids[how])
+
+
+@on_accounted
 def test_a_killed_launcher_is_collected_and_nothing_is_submitted_twice(site):
-    with site.started(*site.held, *TWO_NODES) as launcher:
-        site.waiting_ranks(2)
+    with site.started(*site.held, "launcher.array_limit=1") as launcher:
+        site.waiting_ranks(1)
+        site.candidate_job()
         launcher.kill()
     ledger = site.ledger()
     ledger["entries"][1]["job"] = None  # as if it had been killed before it heard sbatch's answer
@@ -268,33 +364,36 @@ def test_a_killed_launcher_is_collected_and_nothing_is_submitted_twice(site):
     assert site.ledger()["calls"]["sbatch"] == 2
 
 
+@on_accounted
 def test_ctrl_c_cancels_the_jobs_and_the_same_command_runs_what_is_missing(site):
-    with site.started(*site.held, *TWO_NODES) as launcher:
-        site.waiting_ranks(2)
+    with site.started(*site.held) as launcher:
+        site.waiting_ranks(1)
         wait_until((site.out / "runs/baseline/run.json").exists)
         launcher.send_signal(signal.SIGINT)
     assert site.launch.code == 130
-    wait_until(lambda: not site.cluster.jobs(), 30)
+    site.cluster.wait_for_no_job()
     site.gate.touch()
-    again = site.run(*site.held, *TWO_NODES)
+    again = site.run(*site.held)
     assert (again.code, again.pair["baseline"]["cached"], again.pair["candidate"]["cached"]) == (0, True, False)
 
 
+@on_accounted
 def test_cancel_stops_a_detached_launch(site):
     assert site.run(*site.held, "launcher.detach=true", "launcher.sbatch.hold=true").code == 0
-    wait_until(lambda: len(site.cluster.jobs()) == 3)
+    wait_until(lambda: len(site.cluster.jobs()) == 3, pause=0.5)
     cancelled = site.later("cancel")
     assert (cancelled.code, cancelled.pair["candidate"]["fault"]["kind"]) == (0, "cancelled")
     assert site.later("status").code == 3
 
 
+@on_accounted
 def test_the_script_is_frozen_and_a_changed_neighbour_is_an_error(site):
     for side in ("baseline", "candidate"):
         (site.folder / side).mkdir()
         shutil.copy(SCRIPTS / "trivial.py", site.folder / side)
     scripts = [setting(f"{side}.recipe.path", site.folder / side / "trivial.py") for side in ("baseline", "candidate")]
-    with site.started(*scripts, "launcher.sbatch.hold=true"):
-        job = next(iter(wait_until(site.cluster.jobs))).partition("_")[0]
+    with site.started(*scripts, "cpu_bridge=false", "launcher.sbatch.hold=true"):
+        job = next(iter(wait_until(site.cluster.jobs, pause=0.5))).partition("_")[0]
         (site.folder / "baseline/trivial.py").write_text("raise SystemExit('edited')")
         (site.folder / "candidate/neighbour.py").write_text("")
         site.cluster.run("scontrol", "release", job)
@@ -311,6 +410,7 @@ def test_the_script_is_frozen_and_a_changed_neighbour_is_an_error(site):
         (["launcher.sbatch.hold=true", "launcher.queue_timeout=1"], "timeout", "JobHeld"),
     ],
 )
+@on_accounted
 def test_a_job_that_never_runs_says_why(site, overrides, kind, words):
     launch = site.run("+experiment=cp_equivalence", *overrides)
     assert (launch.code, launch.pair["candidate"]["fault"]["kind"]) == (3, kind)

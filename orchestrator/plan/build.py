@@ -82,7 +82,7 @@ class _Planner:
                 cpu_bridge=point.config.cpu_bridge and device == "cpu",
                 probe=point.config.checks.probe,
                 threads=point.config.launcher.threads,
-                nodes=self._placement.nodes(side.parallelism.world_size),
+                nodes=self._placement.nodes(side.parallelism.world_size, device),
                 script=inputs.script,
                 may_cache=not inputs.script if point.config.cache is None else point.config.cache,
                 previous=spec,

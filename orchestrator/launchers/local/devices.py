@@ -7,9 +7,8 @@ from typing import Literal
 
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.inputs.reader import Inputs
-from orchestrator.plan.layout import segments
 from orchestrator.plan.machine import Machine, by_model, most_ranks
-from orchestrator.plan.placement import Refusal
+from orchestrator.plan.placement import Refusal, world_sizes
 from orchestrator.plan.spec import Device
 from orchestrator.wording import plural
 
@@ -85,7 +84,7 @@ def choose_device(asked: Device | Literal["auto"], sides: list[Inputs], machine:
             raise Refusal("error", f"device=cuda cannot be had: {why}. Use device=cpu.")
         return "cpu", f"device: cpu, since {why}"
     _check_driver(machine, interpreters)
-    needed = max(side.parallelism.world_size for inputs in sides for side, _ in segments(inputs.side))
+    needed = max(world_sizes(sides))
     has_gpus, found = bool(machine.gpus or machine.unused_gpus), _inventory(machine)
     device: Device = "cpu"
     if has_gpus and not all(interpreter.has_cuda for interpreter in interpreters):

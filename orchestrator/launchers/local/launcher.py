@@ -32,7 +32,7 @@ class LocalLauncher:
     def choose_device(self, asked: Device | Literal["auto"], sides: list[Inputs]) -> tuple[Device, str]:
         return choose_device(asked, sides, self.hardware)
 
-    def nodes(self, world_size: int) -> int:
+    def nodes(self, world_size: int, device: Device) -> int:
         return 1
 
     def misfit(self, baseline: RunSpec, candidate: RunSpec, settings: Estimating) -> str | None:

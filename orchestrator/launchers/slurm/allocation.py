@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -9,13 +10,28 @@ from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.freeze import secrets
 from orchestrator.launchers.slurm.head import Head, JobEnding
+from orchestrator.launchers.slurm.scheduler_calls import Slurm
 from orchestrator.plan.spec import Plan
 from orchestrator.record.run import Fault
 from orchestrator.wording import plural
 
 
+def allocated_nodes() -> int:
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 0))
+
+
+def allocated_gpus() -> int:
+    """The fewest GPUs on any node of this shell's allocation. After `salloc --gres`, no variable tells."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return 0
+    described = Slurm().show("job", os.environ["SLURM_JOB_ID"])
+    by_node = re.findall(r"^\s*Nodes=\S+ CPU_IDs=.* GRES=(\S*)", described, re.MULTILINE)
+    counts = (re.findall(r"(?:^|,)gpu(?::[^:(,]+)?(?::|\(CNT:)(\d+)(?:[(),]|$)", gres) for gres in by_node)
+    return min((sum(map(int, of_each_type)) for of_each_type in counts), default=0)
+
+
 def check_allocation(plan: Plan) -> None:
-    nodes, needed = int(os.environ.get("SLURM_JOB_NUM_NODES", 0)), max(run.spec.nodes for run in plan.runs)
+    nodes, needed = allocated_nodes(), max(run.spec.nodes for run in plan.runs)
     if nodes < needed:
         found = f"this one has {nodes}" if nodes else "this shell is in none"
         raise UsageError(f"launcher.in_allocation needs an allocation of {plural(needed, 'node')}, and {found}.")

@@ -12,12 +12,15 @@ from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.resources import (
     JobShape,
+    asks_for_memory,
     cpus_for,
     gpus_in_sbatch_options,
     hours,
     job_shape,
+    memory_for,
     sbatch_options,
 )
+from orchestrator.launchers.slurm.site_defaults import Site
 from orchestrator.plan.spec import PlannedRun
 from orchestrator.record import files
 
@@ -29,10 +32,15 @@ class Batch:
     name: str
     shape: JobShape
     jobs: list[list[str]]  # for each job of the array, the folders of the runs that it makes in turn
+    memory: int = 0  # the MiB that its largest run should have on each node
 
 
 def _shape(run: PlannedRun, launcher: LauncherConfig) -> JobShape:
     return job_shape(run.spec.world_size, run.spec.device, launcher)
+
+
+def _memory(runs: list[PlannedRun]) -> int:
+    return max(memory_for(run.spec) for run in runs)
 
 
 def group(runs: list[PlannedRun], launcher: LauncherConfig, array_limit: int, stem: str = "batch") -> list[Batch]:
@@ -40,7 +48,7 @@ def group(runs: list[PlannedRun], launcher: LauncherConfig, array_limit: int, st
     if launcher.pack:
         shapes = [_shape(run, launcher) for run in runs]
         largest = JobShape(*(max(getattr(shape, field) for shape in shapes) for field in ("nodes", "ranks", "gpus")))
-        return [Batch(f"{stem}-1", largest, [[run.folder for run in runs]])]
+        return [Batch(f"{stem}-1", largest, [[run.folder for run in runs]], _memory(runs))]
 
     def kind(run: PlannedRun) -> tuple[int, JobShape]:
         return len(run.chain), _shape(run, launcher)
@@ -49,18 +57,19 @@ def group(runs: list[PlannedRun], launcher: LauncherConfig, array_limit: int, st
     size = min(array_limit, launcher.max_jobs if len(runs) <= launcher.max_jobs else max(1, launcher.max_jobs // 2))
     batches: list[Batch] = []
     for (_, shape), alike in itertools.groupby(sorted(runs, key=kind), kind):
-        jobs = [[run.folder] for run in alike]
-        for start in range(0, len(jobs), size):
-            batches.append(Batch(f"{stem}-{len(batches) + 1}", shape, jobs[start : start + size]))
+        waiting = list(alike)
+        for start in range(0, len(waiting), size):
+            array = waiting[start : start + size]
+            batches.append(Batch(f"{stem}-{len(batches) + 1}", shape, [[run.folder] for run in array], _memory(array)))
     return batches
 
 
 def _script(output: Path, launcher: LauncherConfig, options: dict[str, object], role: list[str]) -> str:
     """An option set to null or false is left out, whoever set it first."""
     logs = str(output / job_files.JOB_LOGS).replace("%", "%%")
-    site = {key: getattr(launcher, key) for key in ("partition", "account", "qos", "time")}
+    place = {key: getattr(launcher, key) for key in ("partition", "account", "qos", "time")}
     log = f"{logs}/{'%A_%a' if 'array' in options else '%j'}.log"
-    chosen = {"job-name": "twinrun", "output": log, "open-mode": "append", "requeue": True} | site | options
+    chosen = {"job-name": "twinrun", "output": log, "open-mode": "append", "requeue": True} | place | options
     command = "exec " + shlex.join([sys.executable, str(output / job_files.CODE / "slurm_role.py"), *role])
     # submitit's own header has flags that cannot be taken out, such as a wckey, which some sites reject.
     body = _make_sbatch_string(command, "-", setup=list(launcher.setup), use_srun=False).partition("\n\n# setup")[2]
@@ -69,15 +78,23 @@ def _script(output: Path, launcher: LauncherConfig, options: dict[str, object], 
     return f"#!/bin/bash\n{header}\n# setup{body}"
 
 
-def _resources(batch: Batch, launcher: LauncherConfig) -> dict[str, object]:
+def _memory_option(batch: Batch, launcher: LauncherConfig, site: Site) -> str | None:
+    """The value of --mem. twinrun asks only for more than the site would give, never for less."""
+    if asks_for_memory(launcher):
+        return launcher.mem
+    given = site.default_memory(cpus_for(batch.shape, launcher), batch.shape.gpus)
+    return f"{batch.memory // 1024}G" if batch.memory > given else None
+
+
+def _resources(batch: Batch, launcher: LauncherConfig, site: Site) -> dict[str, object]:
     shape, own = batch.shape, sbatch_options(launcher.sbatch)
     gpus = f"{launcher.gpu_type}:{shape.gpus}" if launcher.gpu_type else shape.gpus
     return {
         "nodes": shape.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": cpus_for(shape.ranks, launcher),
+        "cpus-per-task": cpus_for(shape, launcher),
         "gpus-per-node": gpus if shape.gpus and not gpus_in_sbatch_options(launcher) else None,
-        "mem": launcher.mem,
+        "mem": _memory_option(batch, launcher, site),
         "constraint": launcher.constraint,
         **({"array": f"0-{len(batch.jobs) - 1}"} if len(batch.jobs) > 1 else {}),
     } | own
@@ -87,9 +104,9 @@ def script_of(output: Path, batch: Batch) -> Path:
     return output / job_files.HOME / f"{batch.name}.sh"
 
 
-def write_batch(output: Path, batch: Batch, launcher: LauncherConfig) -> None:
+def write_batch(output: Path, batch: Batch, launcher: LauncherConfig, site: Site) -> None:
     files.write_json(script_of(output, batch).with_suffix(".json"), batch.jobs)
-    script = _script(output, launcher, _resources(batch, launcher), ["head", str(output), batch.name])
+    script = _script(output, launcher, _resources(batch, launcher, site), ["head", str(output), batch.name])
     files.write_bytes(script_of(output, batch), script.encode())
 
 
@@ -112,4 +129,6 @@ def gpu_hours(batches: list[Batch], launcher: LauncherConfig) -> float | None:
     """The most that one attempt at every job can take; None if the jobs have no time limit."""
     gpus = sum(batch.shape.nodes * batch.shape.gpus * len(batch.jobs) for batch in batches)
     limit = hours(sbatch_options(launcher.sbatch).get("time", launcher.time))
-    return gpus * limit if limit else None if gpus else 0.0
+    if not gpus:
+        return 0.0
+    return gpus * limit if limit else None

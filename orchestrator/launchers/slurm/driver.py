@@ -10,7 +10,8 @@ from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.slurm import batches, job_files
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, live_jobs
-from orchestrator.launchers.slurm.scheduler_calls import Queued, Slurm, SlurmError
+from orchestrator.launchers.slurm.scheduler_calls import FINAL_STATES, Queued, Slurm, SlurmError
+from orchestrator.launchers.slurm.site_defaults import find_site
 from orchestrator.launchers.watch import step_reached
 from orchestrator.record.files import tail
 from orchestrator.record.run import Fault, FaultKind
@@ -146,7 +147,10 @@ class Driver:
     def _follow(self, entry: Entry, index: int, queued: Queued | None, accounted: str | None) -> None:
         names, limits = self._unended(entry, index), self._settings
         label = f"{entry.job}_{index}" if len(entry.batch.jobs) > 1 else f"{entry.job}"
+        if queued is None and accounted and accounted not in FINAL_STATES:
+            queued = Queued(entry.job or "", index, accounted, "as the accounts have it", "")
         if queued and not queued.ended:
+            self._first_seen.pop(label, None)  # it may have seemed ended before it was requeued
             allowed = limits.queue_timeout
             if queued.state != "PENDING":
                 allowed += len(entry.batch.jobs[index]) * limits.timeout * (limits.retries + 1)
@@ -181,7 +185,7 @@ class Driver:
         if kind == "preempted" and entry.round < self._settings.retries:
             runs = [self._waiting[name].run for name in names]
             for batch in batches.group(runs, self._settings, 1, f"retry-{len(self._ledger.entries)}"):
-                batches.write_batch(self._output, batch, self._settings)
+                batches.write_batch(self._output, batch, self._settings, find_site(self._settings, self._slurm))
                 self._ledger.entries.append(Entry(batch, round=entry.round + 1))
             self._listener.retrying(self._waiting[names[0]], Fault(kind, f"job {label} {what}"))
             return

@@ -9,7 +9,7 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import tree_identity
 from orchestrator.launchers.slurm import job_files
-from orchestrator.launchers.slurm.resources import cpus_for
+from orchestrator.launchers.slurm.resources import JobShape, cpus_for
 from orchestrator.plan.command import accelerate_launch, run_variables
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
@@ -61,10 +61,13 @@ def freeze(plan: Plan, output: Path) -> None:
         read = [*named_files(spec), *(sorted(Path(spec.model.folder).iterdir()) if spec.model.folder else ())]
         roots |= {Path(path).absolute(): False for path in read if Path(path).is_file()}
         holders = _secret_holders(run)
+        ranks = spec.world_size // spec.nodes
+        shape = JobShape(spec.nodes, ranks, gpus=ranks if spec.device == "cuda" else 0)
         task = job_files.Task(
             world_size=spec.world_size,
             nodes=spec.nodes,
-            cpus=cpus_for(spec.world_size // spec.nodes, plan.launcher),
+            cpus=cpus_for(shape, plan.launcher),
+            gpus=shape.gpus,
             after=run.after.folder if run.after else None,
             command=accelerate_launch(spec),
             variables={name: value for name, value in run_variables(spec).items() if name not in holders},

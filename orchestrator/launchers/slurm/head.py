@@ -14,13 +14,15 @@ from pathlib import Path
 from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers.faults import exits_in_log, find_fault
 from orchestrator.launchers.slurm import job_files
-from orchestrator.launchers.slurm.node import CHANGED
+from orchestrator.launchers.slurm.node import refusal_in
 from orchestrator.launchers.watch import Watch
 from orchestrator.plan.stored import load_plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Fault
 
-_STOPPED_BY_SLURM = re.compile(r"\*\*\* (STEP|JOB) .* CANCELLED AT|[Nn]ode failure")
+_STEP_CANCELLED = re.compile(r"\*\*\* (STEP|JOB) .* CANCELLED AT|[Nn]ode failure")
+_SLURMS_OWN_REASON = re.compile(r"DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE)")
+_TASK_FAILED = re.compile(r"tasks? [\d,-]+: Exited with exit code")
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|exceeded memory limit", re.IGNORECASE)
 _SETTLE = 1.0  # seconds for SLURM's own signal to arrive, if it was SLURM that ended the step
 
@@ -29,14 +31,38 @@ class JobEnding(Exception):
     """SLURM is taking the allocation away."""
 
 
+def stopped_by_slurm(log: str) -> bool:
+    """Whether SLURM ended a step from outside. srun also cancels a step itself, once one of its tasks has failed."""
+    if _SLURMS_OWN_REASON.search(log):
+        return True
+    if "DUE TO TASK FAILURE" in log:  # from SLURM 25.05 on
+        return False
+    cancelled, failed = _STEP_CANCELLED.search(log), _TASK_FAILED.search(log)
+    return cancelled is not None and (failed is None or cancelled.start() < failed.start())
+
+
+def _allocated_cpus() -> int:
+    """The fewest on any node of this job, from a list such as `8(x2),4`; 0 outside a job."""
+    return min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))), default=0)
+
+
+def _step_environment() -> dict[str, str]:
+    """This process's own, without the binding to CPUs of a step that it may be in."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SLURM_CPU_BIND")}
+
+
 class Head:
     def __init__(self, output: Path, settings: LauncherConfig) -> None:
         self._output, self._settings = output, settings
 
     def _srun(self, folder: Path, attempt: Path, task: job_files.Task) -> list[str]:
+        options = [f"--nodes={task.nodes}", f"--ntasks={task.nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1"]
+        cpus = task.cpus
+        if self._settings.in_allocation:
+            options.append("--overlap")  # the shell of `srun --pty` is a step too, and holds the whole allocation
+            cpus = min(cpus, _allocated_cpus() or cpus)
         return [
-            *("srun", f"--nodes={task.nodes}", f"--ntasks={task.nodes}", "--ntasks-per-node=1"),
-            *(f"--cpus-per-task={task.cpus}", "--kill-on-bad-exit=1", "--export=ALL", *self._settings.srun_args),
+            *("srun", *options, f"--cpus-per-task={cpus}", "--export=ALL", *self._settings.srun_args),
             *(sys.executable, str(self._output / job_files.CODE / "slurm_role.py"), "node"),
             *(str(folder), str(attempt), str(self._settings.file_timeout)),
         ]
@@ -44,15 +70,13 @@ class Head:
     def _failure(self, attempt: Path, task: job_files.Task) -> Fault:
         time.sleep(_SETTLE)
         log = files.tail(attempt / files.LAUNCHER_LOG)
-        if found := re.search(f"{CHANGED}(.*)", log):
-            return Fault("changed", f"{found[1]} has changed since the launch was submitted", files.LAUNCHER_LOG)
+        if refusal := refusal_in(log):
+            return refusal
         if _OUT_OF_MEMORY.search(log):
             return Fault(
                 "out_of_memory", "SLURM killed it for exceeding its memory. Raise launcher.mem", files.LAUNCHER_LOG
             )
-        # srun also cancels the step itself, once one of its tasks has failed.
-        cancelled, failed = _STOPPED_BY_SLURM.search(log), re.search(r"task \d+: Exited with exit code", log)
-        if cancelled and (not failed or cancelled.start() < failed.start() or "DUE TO" in log):
+        if stopped_by_slurm(log):
             raise JobEnding
         return find_fault(attempt, task.world_size, exits_in_log(log), killed_for_memory=False)
 
@@ -60,7 +84,13 @@ class Head:
         (attempt / files.LOGS).mkdir(parents=True)
         watch, fault = Watch(attempt, self._settings), None
         with (attempt / files.LAUNCHER_LOG).open("ab") as log:
-            step = subprocess.Popen(self._srun(folder, attempt, task), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            step = subprocess.Popen(
+                self._srun(folder, attempt, task),
+                env=_step_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
         try:
             while step.poll() is None and not (fault := watch.overdue()):
                 time.sleep(0.2)

@@ -16,6 +16,7 @@ HOME = "slurm"
 CODE = f"{HOME}/code"
 LEDGER = f"{HOME}/ledger.json"
 CANCELLED = f"{HOME}/cancelled"
+CLUSTER = f"{HOME}/cluster"  # its name, if the jobs went to one of several
 CONTROLLER = f"{HOME}/controller.sh"
 JOB_LOGS = f"{HOME}/logs"
 # In a run's folder.
@@ -38,6 +39,7 @@ class Task:
     working_folder: str
     fingerprints: list[tuple[str, bool, str]]  # a path, whether it is an installed tree, and its digest
     frozen: list[str]  # paths that the fingerprints leave out
+    gpus: int = 0  # on each node
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The launcher for a SLURM cluster."""
 
+import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -10,12 +12,12 @@ from orchestrator.launchers import Job, Listener, Standing
 from orchestrator.launchers.slurm import allocation, job_files, resources, submission
 from orchestrator.launchers.slurm.driver import Driver
 from orchestrator.launchers.slurm.freeze import secrets
-from orchestrator.launchers.slurm.ledger import cancel_launch, live_jobs, under_way
+from orchestrator.launchers.slurm.ledger import cancel_launch, live_jobs, slurm_of, under_way
 from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError, require_slurm
 from orchestrator.launchers.slurm.standing import find_standing
 from orchestrator.memory.fit import misfit
 from orchestrator.plan.inputs.reader import Inputs
-from orchestrator.plan.placement import Refusal
+from orchestrator.plan.placement import Refusal, world_sizes
 from orchestrator.plan.spec import Device, Plan, RunSpec
 from orchestrator.wording import plural
 
@@ -32,6 +34,8 @@ class SlurmLauncher:
         device: Device
         if asked != "auto":
             device, why = asked, "as asked"
+        elif self._allocated_gpus:
+            device, why = self._device_in_allocation(sides)
         elif resources.asks_for_gpus(self._settings):
             device, why = "cuda", "since the jobs ask for GPUs (launcher.gpus_per_node)"
         else:
@@ -42,8 +46,28 @@ class SlurmLauncher:
             )
         return device, f"device: {device}, {why}"
 
-    def nodes(self, world_size: int) -> int:
-        return resources.count_nodes(world_size, self._settings)
+    @functools.cached_property
+    def _allocated_gpus(self) -> int:
+        """The GPUs on each node of the allocation that is used, unless the keys say how many to take."""
+        if self._settings.in_allocation and self._settings.gpus_per_node is None:
+            return allocation.allocated_gpus()
+        return 0
+
+    def _device_in_allocation(self, sides: list[Inputs]) -> tuple[Device, str]:
+        """Its GPUs, if they can take the larger side."""
+        found = f"this allocation has {plural(self._allocated_gpus, 'GPU')} on each node"
+        if not all(inputs.interpreter.has_cuda for inputs in sides):
+            return "cpu", f"since torch was built without CUDA, though {found}"
+        if max(self.nodes(size, "cuda") for size in world_sizes(sides)) > allocation.allocated_nodes():
+            return "cpu", f"since {found}, which is too few"
+        return "cuda", f"since {found}"
+
+    def nodes(self, world_size: int, device: Device) -> int:
+        settings = self._settings
+        if device == "cuda" and self._allocated_gpus:
+            most = min(self._allocated_gpus, settings.ranks_per_node or self._allocated_gpus)
+            settings = dataclasses.replace(settings, ranks_per_node=most)
+        return resources.count_nodes(world_size, settings)
 
     def misfit(self, baseline: RunSpec, candidate: RunSpec, settings: Estimating) -> str | None:
         return misfit(baseline, candidate, settings, None)
@@ -55,6 +79,11 @@ class SlurmLauncher:
         require_slurm()
         if self._settings.in_allocation:
             allocation.check_allocation(plan)
+        elif (cluster := resources.cluster_of(self._settings)) and ("," in cluster or cluster == "all"):
+            raise UsageError(
+                f"The jobs would go to any of the clusters {cluster}, and a launch can follow only one. "
+                "Name it: launcher.sbatch.clusters=NAME."
+            )
 
     def under_way(self, folder: Path) -> bool:
         return under_way(folder)
@@ -70,14 +99,14 @@ class SlurmLauncher:
             listener.say(f"Job {controller} carries the launch on. Use status, collect or cancel with {folder}")
             return False
         elif jobs:
-            self._drive(jobs, folder, listener, Slurm(secrets(plan)), owner=True)
+            self._drive(jobs, folder, listener, slurm_of(folder, secrets(plan)), owner=True)
         return True
 
     def collect(self, jobs: list[Job], folder: Path, listener: Listener) -> None:
         if not (folder / job_files.LEDGER).exists():
             raise UsageError(f"{plural(len(jobs), 'run')} of this launch got no job. Run its command again.")
         require_slurm()
-        self._drive(jobs, folder, listener, Slurm(), owner=False)
+        self._drive(jobs, folder, listener, slurm_of(folder), owner=False)
 
     def _drive(self, jobs: list[Job], folder: Path, listener: Listener, slurm: Slurm, *, owner: bool) -> None:
         """Ctrl-C cancels the jobs of the shell that launched them. Any other end leaves them to be collected."""
@@ -98,7 +127,7 @@ class SlurmLauncher:
     @staticmethod
     def has_jobs(folder: Path) -> bool:
         try:
-            return under_way(folder) and bool(live_jobs(folder, Slurm()))
+            return under_way(folder) and bool(live_jobs(folder, slurm_of(folder)))
         except SlurmError:
             return True  # a scheduler that does not answer may still have some
 

@@ -60,6 +60,12 @@ class Ledger:
         return found
 
 
+def slurm_of(output: Path, variables: dict[str, str] | None = None) -> Slurm:
+    """The cluster that has this launch's jobs."""
+    named = output / job_files.CLUSTER
+    return Slurm(named.read_text(encoding="utf-8") if named.exists() else None, variables)
+
+
 def under_way(output: Path) -> bool:
     """Whether jobs were submitted from this folder for a launch that has not been cancelled."""
     return (output / job_files.LEDGER).exists() and not (output / job_files.CANCELLED).exists()

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from orchestrator.launchers import Standing, describe_ending
 from orchestrator.launchers.slurm import job_files
-from orchestrator.launchers.slurm.ledger import Ledger
-from orchestrator.launchers.slurm.scheduler_calls import Queued, Slurm, SlurmError
+from orchestrator.launchers.slurm.ledger import Ledger, slurm_of
+from orchestrator.launchers.slurm.scheduler_calls import Queued, SlurmError
 from orchestrator.launchers.watch import step_reached
 from orchestrator.plan.spec import Plan
 
@@ -43,7 +43,7 @@ def find_standing(plan: Plan, output: Path) -> Standing:
     jobs: dict[str, Queued] = {}
     if submitted:
         with contextlib.suppress(SlurmError):
-            queue = Slurm().queue()
+            queue = slurm_of(output).queue()
         jobs = _jobs(output, queue)
     controller = str(output / job_files.CONTROLLER)
     return Standing(

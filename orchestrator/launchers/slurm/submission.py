@@ -5,9 +5,12 @@ from pathlib import Path
 
 from orchestrator.launchers.slurm import batches, job_files
 from orchestrator.launchers.slurm.freeze import freeze, secrets
-from orchestrator.launchers.slurm.ledger import Entry, Ledger, cancel_launch, live_jobs
+from orchestrator.launchers.slurm.ledger import Entry, Ledger, cancel_launch, live_jobs, slurm_of
+from orchestrator.launchers.slurm.resources import cluster_of
 from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError
+from orchestrator.launchers.slurm.site_defaults import find_site
 from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.record import files
 from orchestrator.wording import plural
 
 
@@ -16,9 +19,10 @@ def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path) -> list[batc
     launcher = plan.launcher
     if launcher.in_allocation or not runs:
         return []
-    found = batches.group(runs, launcher, launcher.array_limit or Slurm().array_limit())
+    site = find_site(launcher, Slurm(cluster_of(launcher)))
+    found = batches.group(runs, launcher, launcher.array_limit or site.array_limit)
     for batch in found:
-        batches.write_batch(output, batch, launcher)
+        batches.write_batch(output, batch, launcher, site)
     if launcher.detach:
         batches.write_controller(output, launcher)
     return found
@@ -44,7 +48,7 @@ def describe(plan: Plan, found: list[batches.Batch], output: Path) -> str:
 def cancel(output: Path) -> int:
     """The number of jobs that were cancelled."""
     try:
-        return cancel_launch(output, Slurm())
+        return cancel_launch(output, slurm_of(output))
     except SlurmError as error:
         raise OSError(f"the jobs of {output} could not be cancelled: {error}") from None
 
@@ -58,6 +62,8 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
     for run in missing:
         (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
         shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)
+    if cluster := cluster_of(plan.launcher):
+        files.write_bytes(output / job_files.CLUSTER, cluster.encode())
     freeze(plan, output)
     found = write_scripts(plan, missing, output)
     if not plan.launcher.in_allocation:
@@ -67,7 +73,7 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
 
 def submit_controller(plan: Plan, output: Path) -> str:
     """The id of the controller's job, which is submitted unless it is there already."""
-    slurm, script = Slurm(secrets(plan)), output / job_files.CONTROLLER
+    slurm, script = slurm_of(output, secrets(plan)), output / job_files.CONTROLLER
     try:
         waiting = (queued.job for queued in live_jobs(output, slurm) if queued.script == str(script))
         return next(waiting, None) or slurm.submit(script)
