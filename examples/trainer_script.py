@@ -46,6 +46,7 @@ def main() -> None:
         gradient_accumulation_steps=options.accumulate,
         num_train_epochs=1,
         learning_rate=1e-3,
+        average_tokens_across_devices=True,  # transformers 4.48 leaves it off, and then weighs ranks alike
         save_strategy="no",
     )
     Trainer(model=build_model(options.lora), args=arguments, train_dataset=counting_rows(48)).train()
