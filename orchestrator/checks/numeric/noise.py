@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.checks.numeric.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
-from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution
+from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution, zero_gradient
 from orchestrator.record.run import BadRecord, Run
 
 _QUANTITIES = ("output", "module", "routing", "gradient", "clipping", "update")
@@ -48,18 +48,36 @@ def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
     return samples
 
 
-def _other_gradients(repeat: Sample, unit: float) -> str | None:
-    gradient = repeat.comparison["gradient"]
-    if not gradient.error.any():
-        return None
-    if repeat.run.first_rank.random_draws != repeat.origin.first_rank.random_draws:
-        return f"draws other random numbers in {repeat.origin.first_random_draw}"
-    # A kernel that is not deterministic moves a gradient by a few roundings, and only that.
-    judged = gradient.compared & (gradient.norm > 0)
-    typical = gradient.relative.where(judged, torch.nan).nanmedian(1).values.nan_to_num(0.0)
-    for step in typical.nonzero()[:1, 0].tolist():
-        if typical[step] > min(1e4 * unit, 0.25):
-            return f"gets gradients that are {typical[step]:.1%} off at step {step + 1}"
+def _relative(distance: Distance) -> torch.Tensor:
+    """By step and tensor, the relative error beyond the sketches' own; NaN where there is nothing to compare."""
+    beyond = distance.relative.where(distance.error > resolution(distance), 0.0)
+    return beyond.where(distance.compared & (distance.norm > 0), torch.nan)
+
+
+def _other_numbers(repeat: Sample, unit: float) -> str | None:
+    """How a repeat's numbers part from the baseline's, unless a kernel that is not deterministic could do that.
+
+    Such a kernel moves the first step that it touches by a few roundings, and only later steps by more.
+    """
+    comparison, gradient, most = repeat.comparison, repeat.comparison["gradient"], min(1e4 * unit, 0.25)
+    first = min(gradient.error.any(1).nonzero()[:, 0].tolist(), default=comparison.steps)
+    if first < comparison.steps:
+        if repeat.run.first_rank.random_draws != repeat.origin.first_rank.random_draws:
+            return f"draws other random numbers in {repeat.origin.first_random_draw}"
+        errors = _relative(gradient)[first].where(~zero_gradient(comparison), torch.nan)
+        # In low precision, a few roundings can be most of one tensor.
+        off = float(errors.nan_to_num(0.0).max() if unit == UNITS["fp32"] else errors.nanmedian())
+        if off > most:
+            return f"gets gradients that are {off:.1%} off at step {first + 1}"
+    for noun, errors in (
+        ("outputs", _relative(comparison["output"])[: first + 1]),
+        ("updates", _relative(comparison["update"])[:first]),
+    ):
+        for step in (errors > most).nonzero()[:1, 0].tolist():
+            return f"gets other {noun} at step {step + 1}"
+    for step, losses in enumerate(zip(repeat.origin.losses[: first + 1], repeat.run.losses, strict=False), start=1):
+        if abs(losses[0] - losses[1]) > most * max(1.0, abs(losses[0])):
+            return f"gets another loss at step {step}"
     return None
 
 
@@ -73,7 +91,7 @@ def unrepeatable(samples: list[Sample], unit: float) -> Unrepeated | None:
             return Unrepeated(f"sees another batch at step {sample.comparison.batches[0].step}")
         if (sample.run.steps, sample.run.probed_steps) != (sample.origin.steps, sample.origin.probed_steps):
             return Unrepeated(f"takes {sample.run.probed_steps} steps instead of {sample.origin.steps}")
-        if is_repeat and (how := _other_gradients(sample, unit)):
+        if is_repeat and (how := _other_numbers(sample, unit)):
             return Unrepeated(how)
     return None
 

@@ -1,0 +1,109 @@
+"""The step state machine, the tracker and the start weights, in this process."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from orchestrator.worker.adapters.adapter import Stretch
+from orchestrator.worker.controls import start_weights
+from orchestrator.worker.facts import Facts
+from orchestrator.worker.patches import graph_dtypes
+from orchestrator.worker.steps import Phase, Steps, StopTraining
+from orchestrator.worker.tracker import Tracker
+from tests.synthetic import DP, planned
+
+
+def follow(events, stop_at=None):
+    """The number of backward passes in each step. f: forward, b: backward, o: optimizer, u: a scaler's update."""
+    steps, ended = Steps(1, stop_at), []
+    for event in events:
+        if event in "fb":
+            ended.append(steps.end())
+            steps.enter(Phase.FORWARD if event == "f" else Phase.BACKWARD)
+        elif event == "o":
+            steps.optimizer_stepped()
+        else:
+            steps.scaler_decided()
+    return [(step.number, step.backward_passes) for step in (*ended, steps.end()) if step]
+
+
+@pytest.mark.parametrize(
+    ("events", "found"),
+    [
+        ("fbofbo", [(1, 1), (2, 1)]),
+        ("fbfbo", [(1, 2)]),
+        ("fboo", [(1, 1)]),
+        ("fbobo", [(1, 1), (2, 1)]),
+        ("fbufbou", [(1, 1)]),
+        ("fbofb", [(1, 1)]),
+    ],
+)
+def test_steps_are_told_apart(events, found):
+    assert follow(events) == found
+
+
+def test_training_is_stopped_only_when_it_would_go_on():
+    assert follow("fbofbo", stop_at=2) == [(1, 1), (2, 1)]
+    with pytest.raises(StopTraining):
+        follow("fbofbof", stop_at=2)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_thread_that_prefetches_neither_hides_a_forward_pass_nor_joins_the_model(monkeypatch, trainable):
+    monkeypatch.setattr(graph_dtypes, "watch", lambda _: None)
+    facts = Facts(is_script=True)
+    tracker = Tracker(planned(DP).baseline.spec.recorded, facts, [facts])
+    model, augment = nn.Linear(4, 1), nn.Linear(2, 2).requires_grad_(trainable)
+    optimizer, inside, release = torch.optim.SGD(model.parameters(), lr=0.1), threading.Event(), threading.Event()
+
+    def slow_call(module, rows):
+        inside.set()
+        release.wait(30)
+
+    thread = threading.Thread(target=tracker._on_call, args=(slow_call, augment, (torch.ones(3, 2),), {}))
+    thread.start()
+    inside.wait(30)
+    tracker._on_call(nn.Module.__call__, model, (torch.ones(8, 4),), {})
+    tracker._after_optimizer(optimizer)
+    release.set()
+    thread.join()
+    tracker.finish()
+    assert (facts.seen.steps, facts.seen.micro_batch, facts.seen.parameters) == (1, [8], 5)
+
+
+def held(share, shape):
+    return SimpleNamespace(shape=torch.Size(shape), weight=lambda: share)
+
+
+def stretches(whole, count):
+    parts = whole.view(-1).tensor_split(count)
+    offsets = [sum(map(len, parts[:number])) for number in range(count)]
+    return [held(Stretch(part, at, whole.numel()), whole.shape) for part, at in zip(parts, offsets, strict=True)]
+
+
+@given(st.lists(st.integers(1, 6), max_size=3), st.integers(0, 5), st.integers(0, 5))
+def test_weights_arrive_whole_under_any_two_splits(tmp_path_factory, shape, savers, loaders):
+    source, target, folder = torch.randn(shape), torch.zeros(shape), tmp_path_factory.mktemp("weights")
+    for parameter in stretches(source, savers) if savers else [held(source, shape)]:
+        start_weights._save("a", parameter, folder)
+    for parameter in stretches(target, loaders) if loaders else [held(target, shape)]:
+        start_weights._load("a", parameter, folder)
+    assert torch.equal(target, source)
+
+
+@pytest.mark.parametrize("savers", [1, 16])
+def test_a_rank_reads_only_the_pieces_that_overlap_its_own(tmp_path, monkeypatch, savers):
+    read, original = [], start_weights.read_tensors
+    monkeypatch.setattr(start_weights, "_PIECE", 64)
+    monkeypatch.setattr(start_weights, "read_tensors", lambda path: read.append(path) or original(path))
+    source, target = torch.randn(64, 16), torch.zeros(64, 16)
+    for parameter in stretches(source, savers) * 2:  # with replicas
+        start_weights._save("a", parameter, tmp_path)
+    start_weights._load("a", stretches(target, 8)[3], tmp_path)
+    assert (len(list(tmp_path.rglob("*.safetensors"))), len(read)) == (16, 2)
+    assert torch.equal(target[24:32], source[24:32])
