@@ -61,7 +61,9 @@ def ring_on_meta(monkeypatch, seq_len, cp):
 def shipped_rings():
     catalog = Catalog()
     requests = [request_for(f"+experiment={name}") for name in catalog.descriptions("experiment") if name != "script"]
-    requests += [build_suite(parse_overrides([f"+suite={name}"], multirun=False), catalog) for name in ("smoke", "nightly")]
+    requests += [
+        build_suite(parse_overrides([f"+suite={name}"], multirun=False), catalog) for name in ("smoke", "nightly")
+    ]
     points = [point for request in requests for point in request.points if point.candidate.parallelism.cp > 1]
     points = [point for point in points if not point.candidate.model.path]  # which would be downloaded
     plan = plan_on(GPUS, dataclasses.replace(requests[0], points=tuple(points)), fetch_weights=False)
@@ -107,7 +109,7 @@ def test_the_math_kernel_under_cp_is_explained_in_the_fault(fake_group, tmp_path
     with (
         pytest.raises(RuntimeError) as raised,
         sdpa_kernel(SDPBackend.MATH),
-        context_parallel(dist.init_device_mesh("cpu", (2,))),
+        context_parallel(dist.init_device_mesh("cpu", (2,)), buffers=[torch.ones(1, 8)], buffer_seq_dims=[1]),
     ):
         torch.nn.functional.scaled_dot_product_attention(rows, rows, rows, is_causal=True)
     spec = on_gpus(CP).pairs[0].candidate.spec.recorded
@@ -150,10 +152,11 @@ def test_kernels_are_held_deterministic_without_filling_new_tensors(monkeypatch)
         torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-def test_tf32s_flags_and_the_attention_kernel_are_read(monkeypatch):
+def test_tf32s_flags_and_the_attention_kernel_are_read():
     assert [kernel_facts.tf32_allowed(uses_cudnn=uses) for uses in (False, True)] == [[], ["convolution"]]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)  # as accelerate does when it compiles
-    assert kernel_facts.tf32_allowed(uses_cudnn=False) == ["matmul"]
+    torch.backends.cuda.matmul.allow_tf32 = True  # as accelerate does when it compiles
+    allowed, torch.backends.cuda.matmul.allow_tf32 = kernel_facts.tf32_allowed(uses_cudnn=False), False
+    assert allowed == ["matmul"]
     rows = torch.empty(1, 2, 32, 8, device="meta", requires_grad=True)
     loss = torch.ops.aten._scaled_dot_product_efficient_attention(rows, rows, rows, None, True)[0].sum()
     assert kernel_facts.attention_kernels([loss]) == ["efficient"]

@@ -10,7 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from orchestrator.cli import main
+from tests.selection import cases, selected_cases
 from tests.support import check, setting, twinrun
+
+pytestmark = pytest.mark.ranks
 
 PASSING = {
     "cp_equivalence": {"cp": [2], "world_size": 2, "ring_attention_calls": 20, "backend": "gloo"},
@@ -24,8 +27,11 @@ PASSING = {
 
 
 @pytest.fixture(scope="module")
-def shipped(tmp_path_factory):
-    names = ",".join([*PASSING, "activation_checkpointing_dropout"])
+def shipped(request, tmp_path_factory):
+    chosen = selected_cases(request, dict.fromkeys([*PASSING, "activation_checkpointing_dropout"]))
+    names = ",".join(
+        chosen if len(chosen) > 1 else {"cp_equivalence": None, "tp_equivalence": None} | chosen
+    )  # a sweep
     return twinrun(tmp_path_factory.mktemp("shipped"), "-m", f"+experiment={names}", "device=cpu")
 
 
@@ -41,6 +47,7 @@ def test_an_experiment_passes_and_proves_its_feature(shipped, name):
     assert theirs == pytest.approx(ours, abs=1e-5, rel=0)
 
 
+@cases("activation_checkpointing_dropout")
 def test_fsdp_checkpointing_with_dropout_fails_and_leads_to_the_cause(shipped):
     pair = shipped.pairs["activation_checkpointing_dropout"]
     assert (shipped.code, shipped.result["verdict"], pair["verdict"]) == (1, "fail", "fail")
@@ -49,6 +56,7 @@ def test_fsdp_checkpointing_with_dropout_fails_and_leads_to_the_cause(shipped):
     assert check(pair, "loss")["within_2_percent"]
 
 
+@cases("activation_checkpointing_dropout")
 def test_a_moved_launch_is_judged_again_from_its_folder_alone(shipped, tmp_path):
     moved = shutil.copytree(shipped.folder, tmp_path / "moved")
     assert main(["status", str(moved)]) == 1
@@ -60,6 +68,7 @@ def test_a_moved_launch_is_judged_again_from_its_folder_alone(shipped, tmp_path)
     ]
 
 
+@cases("cp_equivalence")
 def test_a_run_folder_is_complete_and_its_command_repeats_it(shipped, tmp_path):
     candidate = shipped.pairs["cp_equivalence"]["candidate"]
     folder = shipped.folder / candidate["dir"]

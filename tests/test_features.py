@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.pairs import launch_pairs
 from orchestrator.errors import UsageError
+from tests.selection import selected_cases
 from tests.support import ROOT, SCRIPTS, check, plan_for, setting, twinrun
 
 sys.path.insert(0, str(ROOT / "recipes"))
@@ -88,15 +89,20 @@ OTHERS = {
 
 
 @pytest.fixture(scope="module")
-def judged(tmp_path_factory):
-    cases = CORRECT | OTHERS
+def judged(request, tmp_path_factory):
+    known = CORRECT | OTHERS
     for how, (overrides, _, _) in SABOTAGED.items():
-        cases[how] = (*overrides, setting("candidate.recipe.path", SABOTAGE), f"candidate.recipe.args=[{how}]")
-    result = launch_pairs("features", cases, ["device=cpu", setting("output_dir", tmp_path_factory.mktemp("features"))])
+        known[how] = (*overrides, setting("candidate.recipe.path", SABOTAGE), f"candidate.recipe.args=[{how}]")
+    result = launch_pairs(
+        "features",
+        selected_cases(request, known),
+        ["device=cpu", setting("output_dir", tmp_path_factory.mktemp("features"))],
+    )
     return {pair.point.axes["case"]: pair.judgement for pair in result.pairs}
 
 
 @pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.ranks
 def test_a_feature_passes(judged, name):
     assert judged[name].verdict == "pass", judged[name].reason
 
@@ -109,11 +115,13 @@ def test_a_feature_passes(judged, name):
         ("fp8 compiled late", "compiled graphs from step 2"),
     ],
 )
+@pytest.mark.ranks
 def test_the_report_says_what_was_on(judged, name, proof):
     assert proof in judged[name].checks[0].summary
 
 
 @pytest.mark.parametrize("how", SABOTAGED)
+@pytest.mark.ranks
 def test_a_planted_fault_does_not_pass(judged, how):
     _, verdict, words = SABOTAGED[how]
     assert (judged[how].verdict, words in judged[how].reason) == (verdict, True), judged[how].reason
@@ -127,6 +135,7 @@ def test_a_planted_fault_does_not_pass(judged, how):
         ("neither side clips", "fail", "after clipping, above train.clip_norm=0.1"),
     ],
 )
+@pytest.mark.ranks
 def test_agreeing_is_not_enough(judged, name, verdict, words):
     assert (judged[name].verdict, words in judged[name].reason) == (verdict, True), judged[name].reason
 
@@ -140,6 +149,7 @@ def test_agreeing_is_not_enough(judged, name, verdict, words):
         ("resume_equivalence", 4, "checkpoint"),
     ],
 )
+@pytest.mark.ranks
 def test_a_shipped_grid_passes(tmp_path, name, passes, own_check):
     launch = twinrun(tmp_path, f"+experiment={name}", "device=cpu")
     assert launch.code == 0, launch.text

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import ROOT, setting, twinrun
 
+pytestmark = pytest.mark.ranks
+
 PUBLISHES = """
     import os, accelerate, huggingface_hub
     trainer = Trainer(model=build_model(False), args=arguments, train_dataset=counting_rows(16))

@@ -10,6 +10,7 @@ import torch
 from benchmarks.pairs import launch_pairs
 from orchestrator.config.overrides import format_value
 from orchestrator.errors import UsageError
+from tests.selection import cases, selected_cases
 from tests.support import ROOT, SCRIPTS, plan_for, setting, twinrun
 
 EXAMPLES = ROOT / "examples"
@@ -131,12 +132,12 @@ def edited(folder, name, example, change):
 
 
 @pytest.fixture(scope="module")
-def pairs(tmp_path_factory):
+def pairs(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripts")
-    cases = {name: overrides for name, (overrides, *_) in CASES.items()}
-    cases |= {name: [*shared, DP, edited(folder, name, *change)] for name, (shared, *change) in PLANTED.items()}
+    known = {name: overrides for name, (overrides, *_) in CASES.items()}
+    known |= {name: [*shared, DP, edited(folder, name, *change)] for name, (shared, *change) in PLANTED.items()}
     (folder / "own.yaml").write_bytes(OWN_CONFIG.encode())
-    cases["own config"] = [TRAINER, BATCH, setting("candidate.recipe.accelerate_config", folder / "own.yaml")]
+    known["own config"] = [TRAINER, BATCH, setting("candidate.recipe.accelerate_config", folder / "own.yaml")]
     old = folder / "old.pt"
     subprocess.run(
         [sys.executable, SCRIPTS / "quirks.py", f"checkpoint={old}", "saves"],
@@ -144,12 +145,14 @@ def pairs(tmp_path_factory):
         check=True,
     )
     torch.save(torch.load(old), folder / "shared.pt")
-    cases["pretrained"] = quirks(f"checkpoint={old}")
-    cases["resumed"] = quirks(f"checkpoint={old} with_optimizer")
-    cases["resumed, as asked"] = quirks(f"checkpoint={old} with_optimizer", None, "recipe.resumes=true")
-    cases["shares a checkpoint"] = quirks(f"checkpoint={folder / 'shared.pt'} saves")
+    known["pretrained"] = quirks(f"checkpoint={old}")
+    known["resumed"] = quirks(f"checkpoint={old} with_optimizer")
+    known["resumed, as asked"] = quirks(f"checkpoint={old} with_optimizer", None, "recipe.resumes=true")
+    known["shares a checkpoint"] = quirks(f"checkpoint={folder / 'shared.pt'} saves")
     launched = launch_pairs(
-        "scripts", cases, ["+experiment=script", "device=cpu", setting("output_dir", folder / "out")]
+        "scripts",
+        selected_cases(request, known),
+        ["+experiment=script", "device=cpu", setting("output_dir", folder / "out")],
     )
     return {pair.point.axes["case"]: pair.judgement for pair in launched.pairs}
 
@@ -159,6 +162,7 @@ def all_said(judgement):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.ranks
 def test_a_script_gets_an_honest_answer(pairs, name):
     _, verdict, words = CASES[name]
     assert (pairs[name].verdict, words in all_said(pairs[name])) == (verdict, True), all_said(pairs[name])
@@ -173,6 +177,7 @@ def test_a_script_gets_an_honest_answer(pairs, name):
         ("plain, unreduced", 1, "gradient", "ranks 0 and 1 hold different values"),
     ],
 )
+@pytest.mark.ranks
 def test_a_fault_planted_in_an_example_is_named(pairs, name, step, quantity, words):
     found = pairs[name]
     assert found.verdict == "fail", found.reason
@@ -180,10 +185,14 @@ def test_a_fault_planted_in_an_example_is_named(pairs, name, step, quantity, wor
     assert words in " ".join(found.diagnosis)
 
 
+@cases("own config")
+@pytest.mark.ranks
 def test_a_users_own_accelerate_config_decides_the_layout(pairs):
     assert (pairs["own config"].verdict, "shard=2, FSDP2" in all_said(pairs["own config"])) == ("pass", True)
 
 
+@cases("pretrained", "resumed, as asked", "resumed", "shares a checkpoint")
+@pytest.mark.ranks
 def test_resuming_unasked_is_an_error_but_loading_weights_is_not(pairs):
     assert [pairs[name].verdict for name in ("pretrained", "resumed, as asked")] == ["pass", "pass"]
     for name, file in (("resumed", "old.pt"), ("shares a checkpoint", "shared.pt")):
@@ -248,6 +257,7 @@ open(sys.argv[-1] + "/seen.json", "w").write(json.dumps(seen | {"own": orchestra
 """
 
 
+@pytest.mark.ranks
 def test_a_script_sees_what_it_would_if_run_directly(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "code").mkdir()

@@ -14,7 +14,10 @@ from orchestrator.checks.numeric.noise import measure_noise
 from orchestrator.checks.proof import check_feature
 from orchestrator.config.schema import Checks, Tolerance
 from orchestrator.record.run import open_run
+from tests.selection import cases, selected_cases
 from tests.support import SCRIPTS, request_for, setting
+
+pytestmark = pytest.mark.ranks
 
 FAULT = {fault.name: fault for fault in FAULTS}
 # A fault, the check that must fail on it, and what the diagnosis must say.
@@ -62,15 +65,19 @@ OTHERS = {
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    cases = {name: FAULT[name].overrides for name, _, _ in PLANTED} | OTHERS
+def launched(request, tmp_path_factory):
+    known = {name: FAULT[name].overrides for name, _, _ in PLANTED} | OTHERS
     for precision, model, layout in CORRECT:
-        cases[f"{precision} {model} {layout}"] = [
+        known[f"{precision} {model} {layout}"] = [
             *ARCHITECTURES[model],
             *LAYOUTS[layout],
             f"train.precision={precision}",
         ]
-    return launch_pairs("sample", cases, ["device=cpu", setting("output_dir", tmp_path_factory.mktemp("sample"))])
+    return launch_pairs(
+        "sample",
+        selected_cases(request, known),
+        ["device=cpu", setting("output_dir", tmp_path_factory.mktemp("sample"))],
+    )
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +108,7 @@ def test_a_correct_pair_passes_and_states_its_sensitivity(pairs, name):
     assert "would have been caught" in judgement.reason
 
 
+@cases("fp32 gpt2 ddp", "bf16 gpt2 fsdp")
 def test_a_weak_pass_gives_the_command_for_fp32(launched, pairs):
     assert launched.fp32_command(pairs["fp32 gpt2 ddp"]) is None
     (point,) = request_for(*shlex.split(launched.fp32_command(pairs["bf16 gpt2 fsdp"]))[1:]).points
@@ -108,20 +116,24 @@ def test_a_weak_pass_gives_the_command_for_fp32(launched, pairs):
     assert point.candidate.parallelism.dp_shard == 2
 
 
+@cases("faint scale")
 def test_a_common_factor_shows_below_any_one_tensors_limit(pairs):
     assert "taken together, the gradients are 1.0" in pairs["faint scale"].judgement.reason
 
 
+@cases("approximate, scaled", "approximate, stuck")
 def test_the_approximate_level_still_catches_gross_faults(pairs):
     assert "gradients" in failed_checks(pairs["approximate, scaled"])
     assert {"updates", "final_weights"} <= failed_checks(pairs["approximate, stuck"])
 
 
+@cases("exact")
 def test_the_exact_level_does_not_forgive_rounding(pairs):
     assert "its bits must be equal" in " ".join(check.summary for check in pairs["exact"].judgement.checks)
     assert {"gradients", "updates"} <= failed_checks(pairs["exact"])
 
 
+@cases("zero gradient")
 def test_tensors_with_no_true_gradient_neither_fail_nor_blunt_the_check(pairs):
     judgement = pairs["zero gradient"].judgement
     assert judgement.verdict == "pass", judgement.reason
@@ -129,6 +141,7 @@ def test_tensors_with_no_true_gradient_neither_fail_nor_blunt_the_check(pairs):
     assert judgement.sensitivity.worst_tensor < 1e-3
 
 
+@cases("tie", "not a tie")
 def test_a_routing_tie_is_allowed_for_but_wrong_routing_is_not(pairs):
     tie = pairs["tie"].judgement
     assert tie.verdict == "pass", tie.reason
@@ -149,10 +162,12 @@ def case(launched, pairs, tmp_path):
     return Case(baseline, candidate, measure_noise(baseline, noise), "rounding", Checks(), tuple(point.differences))
 
 
+@cases("fp32 gpt2 ddp")
 def test_moved_run_folders_are_judged_alike(case, pairs):
     assert judge(case) == pairs["fp32 gpt2 ddp"].judgement
 
 
+@cases("fp32 gpt2 ddp")
 def test_a_loss_tolerance_that_the_user_sets_is_used_as_it_is(case):
     nudged = dataclasses.replace(case.candidate, losses=[loss + 1e-3 for loss in case.candidate.losses])
     case = dataclasses.replace(case, candidate=nudged)
@@ -160,6 +175,7 @@ def test_a_loss_tolerance_that_the_user_sets_is_used_as_it_is(case):
     assert judge(dataclasses.replace(case, settings=Checks(loss=Tolerance(atol=2e-3)))).verdict == "pass"
 
 
+@cases("fp32 gpt2 ddp")
 def test_a_required_check_that_could_not_be_made_is_an_error(case):
     judgement = judge(dataclasses.replace(case, candidate=dataclasses.replace(case.candidate, probed_steps=0)))
     assert (judgement.verdict, "'gradients' could not be made" in judgement.reason) == ("error", True)
@@ -185,6 +201,7 @@ def test_a_required_check_that_could_not_be_made_is_an_error(case):
         ("optimizers", ["sgd"], "optimizer"),
     ],
 )
+@cases("fp32 gpt2 ddp")
 def test_any_rank_that_did_not_do_what_was_asked_is_an_error(case, fact, value, named):
     first, second = case.candidate.observed
     found = check_feature(

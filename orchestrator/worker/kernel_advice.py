@@ -9,8 +9,8 @@ def kernel_advice(error: BaseException, spec: RecordedSpec) -> str | None:
     """What to change, if this error comes from a known limit of torch's kernels."""
     message, cp = str(error), spec.side.parallelism.cp
     frames = traceback.extract_tb(error.__traceback__)
-    lines = " ".join(frame.line or "" for frame in frames[-4:])
-    if cp > 1 and "mixed torch.Tensor and DTensor" in message and _in_attention(frames, lines):
+    in_ring = any("_context_parallel" in frame.filename for frame in frames)
+    if in_ring and "mixed torch.Tensor and DTensor" in message:
         return (
             "Attention fell back to the math kernel, which context parallelism cannot use, as it does on CUDA in fp32 "
             "with grouped key/value heads. Train in bf16, or repeat the key/value heads and leave enable_gqa out."
@@ -28,7 +28,3 @@ def kernel_advice(error: BaseException, spec: RecordedSpec) -> str | None:
     if spec.strict_kernels and "does not have a deterministic implementation" in message:
         return "checks.level=exact allows only deterministic kernels on CUDA. Use checks.level=rounding."
     return None
-
-
-def _in_attention(frames: traceback.StackSummary, last_lines: str) -> bool:
-    return "scaled_dot_product_attention" in last_lines or any("_attention.py" in frame.filename for frame in frames)

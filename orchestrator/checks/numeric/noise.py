@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.checks.numeric.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
-from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution, zero_gradient
+from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution
 from orchestrator.record.run import BadRecord, Run
 
 _QUANTITIES = ("output", "module", "routing", "gradient", "clipping", "update")
@@ -49,9 +49,13 @@ def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
 
 
 def _relative(distance: Distance) -> torch.Tensor:
-    """By step and tensor, the relative error beyond the sketches' own; NaN where there is nothing to compare."""
-    beyond = distance.relative.where(distance.error > resolution(distance), 0.0)
-    return beyond.where(distance.compared & (distance.norm > 0), torch.nan)
+    """By step and tensor, the relative error beyond the sketches' own; NaN where there is nothing to compare.
+
+    A tensor that is far smaller than the others may hold only rounding, so it is measured by their size.
+    """
+    norm = distance.norm.where(distance.compared, torch.nan)
+    least = 1e-3 * norm.nanmedian(1, keepdim=True).values if distance.names else norm
+    return distance.error.where(distance.error > resolution(distance), 0.0) / torch.maximum(norm, least)
 
 
 def _other_numbers(repeat: Sample, unit: float) -> str | None:
@@ -64,13 +68,14 @@ def _other_numbers(repeat: Sample, unit: float) -> str | None:
     if first < comparison.steps:
         if repeat.run.first_rank.random_draws != repeat.origin.first_rank.random_draws:
             return f"draws other random numbers in {repeat.origin.first_random_draw}"
-        errors = _relative(gradient)[first].where(~zero_gradient(comparison), torch.nan)
+        errors = _relative(gradient)[first]
         # In low precision, a few roundings can be most of one tensor.
         off = float(errors.nan_to_num(0.0).max() if unit == UNITS["fp32"] else errors.nanmedian())
         if off > most:
             return f"gets gradients that are {off:.1%} off at step {first + 1}"
     for noun, errors in (
         ("outputs", _relative(comparison["output"])[: first + 1]),
+        ("clipped gradients", _relative(comparison["clipping"])[:first]),
         ("updates", _relative(comparison["update"])[:first]),
     ):
         for step in (errors > most).nonzero()[:1, 0].tolist():
