@@ -9,6 +9,7 @@ import time
 import pytest
 
 from orchestrator import paths
+from orchestrator.config.overrides import format_value
 from orchestrator.plan.machine import Gpu
 from orchestrator.record.run import BadRecord, Run, open_run, seal
 from orchestrator.store import keys as keys_module
@@ -83,12 +84,25 @@ def test_the_key_follows_the_content_of_files(tmp_path, name, overrides):
     assert key(*overrides) != before
 
 
-@pytest.mark.parametrize("own", ["PACKAGE", "RECIPES"])
-def test_the_key_follows_twinruns_own_code(tmp_path, monkeypatch, own):
+@pytest.mark.parametrize(
+    ("own", "counting", "not_counting"),
+    [
+        (
+            "PACKAGE",
+            ["secrets.py", "worker/rank.py", "record/merge.py", "config/side.py", "plan/command.py"],
+            ["report/words.py", "checks/judge.py", "history/trend.py", "commands/run.py", "logs/tables.py", "cli.py"],
+        ),
+        ("RECIPES", ["lm_data.py"], []),
+    ],
+)
+def test_the_key_follows_only_the_code_of_twinrun_that_shapes_a_run(tmp_path, monkeypatch, own, counting, not_counting):
+    spec = plan_for(*QUICK).runs[0].spec
+    spec = dataclasses.replace(spec, interpreter=dataclasses.replace(spec.interpreter, path=(str(tmp_path),)))
     monkeypatch.setattr(paths, own, shutil.copytree(getattr(paths, own), tmp_path / "copy"))
-    before = key()
-    edit_unseen(next((tmp_path / "copy").glob("*.py")), "changed")
-    assert key() != before
+    for name in (*counting, *not_counting):
+        before = Keys(LAPTOP).key(spec)
+        edit_unseen(tmp_path / "copy" / name, "changed")
+        assert (Keys(LAPTOP).key(spec) != before) == (name in counting), name
 
 
 @pytest.mark.parametrize("change", ["version", "patched in place", "editable"])
@@ -112,6 +126,7 @@ def reused(launch):
     return [side["cached"] for side in (launch.pair["baseline"], launch.pair["candidate"], *launch.pair["noise"])]
 
 
+@pytest.mark.ranks
 def test_two_launches_share_a_cache_and_later_ones_reuse_it(tmp_path):
     cache = setting("cache_dir", tmp_path / "cache")
     launchers = [subprocess.Popen(command(tmp_path / name, *QUICK, cache), stdout=subprocess.DEVNULL) for name in "ab"]
@@ -133,22 +148,28 @@ def test_two_launches_share_a_cache_and_later_ones_reuse_it(tmp_path):
     assert Launch(0, "", tmp_path / "a").result["verdict"] == "pass"
 
 
-@pytest.mark.parametrize(
-    "deed", ["pathlib.Path(__file__).touch()", "sys.path.append(f'{sys.path[1]}/..'); import outside"]
-)
-def test_a_run_whose_code_was_edited_or_lies_outside_the_key_is_not_kept(tmp_path, deed):
-    script = tmp_path / "code" / "train.py"
-    script.parent.mkdir()
+DEEDS = {
+    "innocent": "pass",
+    "edited": "pathlib.Path(__file__).touch()",
+    "imports_outside": "sys.path.append(f'{sys.path[0]}/..'); import outside",
+    "left_out": "import orchestrator.logs",
+}
+
+
+@pytest.mark.ranks
+def test_a_run_whose_code_was_edited_or_lies_outside_the_key_is_not_kept(tmp_path):
     (tmp_path / "outside.py").touch()
-    script.write_text(
-        f"import pathlib, sys\nsys.path.insert(0, {str(ROOT / 'recipes')!r})\nimport trainer\ntrainer.main()\n{deed}\n"
-    )
-    launch = twinrun(tmp_path / "out", *QUICK, setting("candidate.recipe.path", script), "checks.level=approximate")
+    training = (ROOT / "examples" / "distributed_loop.py").read_text()
+    for name, deed in DEEDS.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.py").write_text(f"{training}\nimport pathlib, sys\n{deed}\n")
+    innocent, *others = (format_value(str(tmp_path / name / f"{name}.py")) for name in DEEDS)
+    sides = f"recipe.path={innocent}", f"candidate.recipe.path={','.join(others)}"
+    launch = twinrun(tmp_path / "out", "-m", "+experiment=script", *sides, "checks.level=exact", "device=cpu")
     assert launch.code == 0, launch.text
-    assert [open_run(launch.folder / launch.pair[side]["dir"]).cacheable for side in ("baseline", "candidate")] == [
-        True,
-        False,
-    ]
+    for pair in launch.result["pairs"]:
+        kept = [open_run(launch.folder / pair[side]["dir"]).cacheable for side in ("baseline", "candidate")]
+        assert kept == [True, False], pair["name"]
 
 
 def sealed(folder, key):

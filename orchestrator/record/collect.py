@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from orchestrator.record import files
+from orchestrator.record import files, opened
 from orchestrator.record.merge import Merge
 from orchestrator.record.observed import Observed
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -75,6 +75,9 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         merge = Merge(folder, spec.world_size, spec.first_step)
         merge.finish(spec.first_step + steps - 1, saved=spec.saves_checkpoint)
     audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
+    source = spec.previous_folder or spec.weights_folder
+    known = opened.gather(folder, spec.world_size, folder / source if source else None)
+    known = known and not any(report["code_in_doubt"] for report in reports)
     return Run(
         folder=folder,
         key=key,
@@ -87,5 +90,5 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         audit=before.audit | {f"{name}, after step {spec.last_step}": problem for name, problem in audit.items()},
         probed_steps=before.probed_steps + steps if spec.probe else 0,
         seconds=seconds,
-        cacheable=not any(report["code_in_doubt"] for report in reports) and (before.cacheable or not before.observed),
+        cacheable=known and (before.cacheable or not before.observed),
     )

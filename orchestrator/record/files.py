@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
+CLOCK_TICK_NS = 20_000_000  # file times come from a clock that may be this far behind
 OUTPUT_MARKER = ".twinrun.json"  # in a launch's output folder
 
 # Written by the plan.
@@ -31,6 +32,7 @@ PROBE = "probe"
 # Written when it has ended.
 MANIFEST = "run.json"
 LOSSES = "losses.json"
+OPENED = "opened.json"
 # The baseline's noise runs, each a run folder of its own.
 NOISE = "noise"
 

@@ -137,6 +137,8 @@ def seal(run: Run) -> None:
         files.write_json(run.folder / files.LOSSES, run.losses)
         probed = sorted((run.folder / files.PROBE).glob("*.safetensors"))
         evidence = [files.LOSSES, *(f"{files.PROBE}/{path.name}" for path in probed)]
+    if run.cacheable and (run.folder / files.OPENED).exists():
+        evidence.append(files.OPENED)
     fields = {found.name: getattr(run, found.name) for found in dataclasses.fields(run)}
     manifest = {
         "format_version": files.FORMAT_VERSION,

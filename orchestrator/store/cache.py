@@ -12,10 +12,11 @@ import time
 import uuid
 from pathlib import Path
 
-from orchestrator.record import files
+from orchestrator.errors import warn
+from orchestrator.record import files, opened
 from orchestrator.record.run import BadRecord, Run, open_run
 
-_RESULTS = (files.LOGS, files.PROBE, files.LOSSES, files.MANIFEST)
+_RESULTS = (files.LOGS, files.PROBE, files.LOSSES, files.OPENED, files.MANIFEST)
 _ABANDONED_AFTER = 24 * 3600
 
 
@@ -32,11 +33,14 @@ def _copy_results(source: Path, target: Path) -> None:
             shutil.copyfile(source / name, target / name)
 
 
+def _is_reusable(run: Run, key: str) -> bool:
+    return run.key == key and run.cacheable and run.fault is None and opened.unchanged(run.folder)
+
+
 def finished_run(folder: Path, key: str) -> Run | None:
-    """The run in this folder, if it is whole and is the one that the key describes."""
+    """The run in this folder, if it is whole, the key describes it, and no file that it opened has changed."""
     with contextlib.suppress(BadRecord):
-        run = open_run(folder)
-        if run.key == key and run.cacheable and run.fault is None:
+        if _is_reusable(run := open_run(folder), key):
             return run
     return None
 
@@ -59,10 +63,13 @@ class Cache:
             _copy_results(entry, folder)
         except OSError:
             return None
-        run = finished_run(folder, key)
-        if run is None:
-            self._remove(entry)
-        return run
+        try:
+            if _is_reusable(run := open_run(folder), key):
+                return run
+        except BadRecord:
+            warn(f"the cache's entry {entry} is damaged, so its run is made again.")
+        self._remove(entry)
+        return None
 
     def keep(self, run: Run) -> None:
         partial, entry = self._temporary(), self._entries / run.key

@@ -25,12 +25,12 @@ _INCIDENTAL = re.compile(
     r"|MAKE(FLAGS|LEVEL|_TERM.*)|MFLAGS|INVOCATION_ID|JOURNAL_STREAM"
 )
 _CONFIG_FILES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini")
-# File times come from a clock that may be a tick behind.
-_CLOCK_TICK_NS = 20_000_000
+# The parts of twinrun that only judge and show runs. No rank imports them, and none shapes a record.
+_AFTER_THE_RUNS = ("api.py", "checks", "cli.py", "commands", "history", "logs", "memory", "report")
 
 
 def _processor() -> list[str]:
-    """Math libraries choose their kernels by the processor's model and features."""
+    """The processor's model and features, by which math libraries choose their kernels."""
     with contextlib.suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
         return re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE)
@@ -38,9 +38,9 @@ def _processor() -> list[str]:
 
 
 def _model_files(folder: str | None) -> dict[str, str]:
-    return (
-        {path.name: file_identity(path) for path in sorted(Path(folder).iterdir()) if path.is_file()} if folder else {}
-    )
+    if not folder:
+        return {}
+    return {path.name: file_identity(path) for path in sorted(Path(folder).iterdir()) if path.is_file()}
 
 
 def named_files(spec: RunSpec) -> list[str]:
@@ -78,13 +78,14 @@ class Keys:
     """Takes each fingerprint once for a launch."""
 
     def __init__(self, machine: Machine) -> None:
-        self._taken_at = time.time_ns() - _CLOCK_TICK_NS
+        self._taken_at = time.time_ns() - files.CLOCK_TICK_NS
         self._machine = machine
         self._shared = {
             "platform": [platform.system(), platform.machine(), platform.libc_ver(), _processor()],
             "environment": {k: v for k, v in inherited_environment().items() if not _INCIDENTAL.fullmatch(k)},
         }
-        self._tree = functools.cache(tree_identity)
+        self._left_out = frozenset(str(paths.PACKAGE / name) for name in _AFTER_THE_RUNS)
+        self._tree = functools.cache(functools.partial(tree_identity, skip=self._left_out))
         self._model = functools.cache(_model_files)
         self.key = functools.cache(self._key)
 
@@ -107,10 +108,11 @@ class Keys:
         return files.digest(parts)
 
     def watch_variables(self, spec: RunSpec) -> dict[str, str]:
-        """Lets a rank tell whether code that it imported has been edited since its key was taken."""
+        """The variables by which a rank tells whether code that it imported is outside its key, or newer than it."""
         return {
             "TWINRUN_FINGERPRINTED_AT": str(self._taken_at),
             "TWINRUN_FINGERPRINTED": os.pathsep.join(self._code(spec)),
+            "TWINRUN_FINGERPRINTED_BUT": os.pathsep.join(sorted(self._left_out)),
         }
 
     def model_unchanged(self, spec: RunSpec) -> bool:

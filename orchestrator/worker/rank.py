@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 import sysconfig
 import time
@@ -17,11 +16,9 @@ from orchestrator.worker import script
 from orchestrator.worker.imported import imported_packages
 from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
+from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
 from orchestrator.worker.steps import StopTraining
-
-# Code that torch writes for itself as it runs.
-_GENERATED = re.compile(r"torchinductor|[./]triton/cache/|_remote_module_non_scriptable")
 
 
 def _code_in_doubt(main: str) -> bool:
@@ -31,11 +28,14 @@ def _code_in_doubt(main: str) -> bool:
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     roots = (*os.environ["TWINRUN_FINGERPRINTED"].split(os.pathsep), sysconfig.get_path("stdlib"))
     inside = tuple(f"{root}{os.sep}" for root in roots)
+    left_out = tuple(f"{part}{os.sep}" for part in os.environ["TWINRUN_FINGERPRINTED_BUT"].split(os.pathsep))
     for path in (os.path.realpath(main), *loaded):
-        if isinstance(path, str) and not _GENERATED.search(path):
-            with contextlib.suppress(OSError):
-                if os.stat(path).st_ctime_ns >= since or not os.path.abspath(path).startswith(inside):  # noqa: PTH100, PTH116
-                    return True
+        if not isinstance(path, str) or GENERATED.search(path):
+            continue
+        place = f"{os.path.abspath(path)}{os.sep}"  # noqa: PTH100
+        with contextlib.suppress(OSError):
+            if Path(path).stat().st_ctime_ns >= since or not place.startswith(inside) or place.startswith(left_out):
+                return True
     return False
 
 
@@ -45,6 +45,8 @@ def _train(spec: RecordedSpec, spec_path: Path, folder: Path, rank: int) -> dict
 
     tracker, facts = attach(spec, spec_path.parent, folder, rank)
     checkpoints = CheckpointFiles(folder) if spec.is_script else None
+    earlier = [spec_path.parent / name for name in (spec.previous_folder, spec.weights_folder) if name]
+    OpenedFiles(folder, rank, [spec_path.parent, *earlier]).watch()  # last, so that it sees a call before other patches
     try:
         script.run_script(spec, spec_path, folder)
     except StopTraining:
