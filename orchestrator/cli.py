@@ -112,6 +112,7 @@ def _run_on_folder(command: str, words: list[str]) -> int:
 
 
 def _program(config_dir: Path | None) -> tuple[str, ...]:
+    """How a command line that repeats a part of this launch starts."""
     program = ("python", sys.argv[0]) if Path(sys.argv[0]).name == "launch.py" else ("twinrun",)
     return (*program, "--config-dir", str(config_dir)) if config_dir else program
 

@@ -143,6 +143,7 @@ def test_two_columns_of_one_export_can_be_compared(tmp_path, capsys):
     )
 
 
+@pytest.mark.ranks
 def test_run_folders_get_the_verdict_of_their_launch(tmp_path, capsys):
     launch = twinrun(
         tmp_path / "out",

@@ -101,6 +101,7 @@ def nights(tmp_path_factory):
     return project, commits, launches
 
 
+@pytest.mark.ranks
 def test_a_planted_fault_is_a_new_failure_and_then_mended(nights):
     _, commits, (first, second, third) = nights
     assert [launch.code for launch in (first, second, third)] == [0, 1, 0], first.text
@@ -115,6 +116,7 @@ def test_a_planted_fault_is_a_new_failure_and_then_mended(nights):
             assert words in text and "commit of project" in text and before in text and after in text
 
 
+@pytest.mark.ranks
 def test_a_known_failure_is_red_only_when_it_fails_otherwise(nights):
     launches = nights[2]
     statuses = [launch.result["pairs"][1]["known_failure"]["status"] for launch in launches]
@@ -128,12 +130,14 @@ def test_a_known_failure_is_red_only_when_it_fails_otherwise(nights):
     assert cases == [[["system-out"], ["skipped"]], [["failure"], ["failure"]]]
 
 
+@pytest.mark.ranks
 def test_nights_that_did_not_run_are_a_gap(nights):
     assert [launch.result["history"]["missed_nights"] for launch in nights[2]] == [0, 0, 2]
     assert "2 nights did not run" in nights[2][2].text
     assert missed_between("2026-03-28T02:00:00+00:00", "2026-03-29T03:10:00+00:00", 24) == 0
 
 
+@pytest.mark.ranks
 def test_the_users_command_runs_once_for_each_night_with_a_change(nights):
     project, _, launches = nights
     assert main(["collect", str(project.folder / "history/mine/launches" / launches[2].folder.name)]) == 0
@@ -142,12 +146,14 @@ def test_the_users_command_runs_once_for_each_night_with_a_change(nights):
     assert "FAIL: mine" in told[0]
 
 
+@pytest.mark.ranks
 def test_old_launches_are_pruned_but_for_the_last_good_one(nights):
     project, _, launches = nights
     kept = sorted(path.name for path in (project.folder / "history/mine/launches").iterdir())
     assert kept == [launches[0].folder.name, launches[2].folder.name]
 
 
+@pytest.mark.ranks
 def test_a_night_does_not_start_while_the_one_before_goes_on(tmp_path, capsys):
     (gate := tmp_path / "gate").mkdir()
     night = setting("recipe.path", SCRIPTS / "trivial.py"), setting("candidate.env.GATE", gate)
@@ -260,6 +266,7 @@ def test_every_entry_of_a_shipped_suite_can_run(name):
     assert not [point.reason for point in points if isinstance(point, Refused) and point.verdict == "error"]
 
 
+@pytest.mark.ranks
 def test_a_golden_catches_what_hits_both_sides_and_is_updated_only_when_asked(tmp_path, capsys):
     (tmp_path / "code").mkdir()
     (script := tmp_path / "code" / "train.py").write_text(CORRECT)

@@ -79,6 +79,7 @@ def select(browser, selector):
     return browser.find_elements(By.CSS_SELECTOR, selector)
 
 
+@pytest.mark.ranks
 def test_the_page_leads_with_the_diagnosis_and_keeps_markup_as_text(browser, result):
     visit(browser, result.folder)
     header = select(browser, "header")[0].text
@@ -95,6 +96,7 @@ def test_the_page_leads_with_the_diagnosis_and_keeps_markup_as_text(browser, res
     assert_quiet(browser)
 
 
+@pytest.mark.ranks
 def test_a_grid_of_100_large_pairs_is_a_matrix_and_stays_small(browser, result, tmp_path):
     share = torch.rand(1000, 800, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     names = [f"model.layers.{number}.self_attn.q_proj.weight" for number in range(800)]
@@ -133,6 +135,7 @@ def test_thinning_a_plot_keeps_its_worst_point():
     assert 4322 in pictures.curve(range(1, 5001), share[:, 0], share[:, 777], share[:, 1]).steps
 
 
+@pytest.mark.ranks
 def test_compare_writes_the_reports_too(browser, tmp_path):
     for name, losses in (("a", "[2.5, 2.25, 2.0]"), ("b", "[2.5, 2.25, null]")):
         (tmp_path / name).write_text(losses)
@@ -144,6 +147,7 @@ def test_compare_writes_the_reports_too(browser, tmp_path):
     assert_quiet(browser)
 
 
+@pytest.mark.ranks
 def test_junit_has_a_case_for_each_pair(result):
     suite = ElementTree.parse(result.folder / "junit.xml").find("testsuite")
     assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["3", "1", "1"]
@@ -151,6 +155,7 @@ def test_junit_has_a_case_for_each_pair(result):
     assert "2.000 times" in suite.find("testcase/failure").get("message")
 
 
+@pytest.mark.ranks
 def test_the_summary_renders_names_as_text(result):
     page = MarkdownIt("commonmark").enable("table").render((result.folder / "summary.md").read_text())
     rendered = ElementTree.fromstring(f"<div>{page}</div>".replace("\x1b", ""))
@@ -159,6 +164,7 @@ def test_the_summary_renders_names_as_text(result):
     assert (names, "@all" in page) == (["fail", MARKUP, "pass"], False)
 
 
+@pytest.mark.ranks
 def test_no_secret_is_written(result):
     written = [
         path for path in (*result.folder.rglob("*"), *(result.folder.parent / "history").rglob("*")) if path.is_file()

@@ -84,11 +84,10 @@ def _tree(settings: Tree, catalog: Catalog) -> Tree:
 
 
 def _stated(given: Tree, side: str, catalog: Catalog) -> frozenset[str]:
-    """A script has defaults of its own, so for one it matters which keys were set at all."""
+    """The keys that the user set for a side. A script is held only to those, since it has defaults of its own."""
     unasked = trees.flatten(catalog.compose(()))
-    flat = trees.flatten({key: given[key] for key in (*SIDE_KEYS, "estimate") if key in given}) | trees.flatten(
-        given.get(side, {})
-    )
+    shared = {key: given[key] for key in (*SIDE_KEYS, "estimate") if key in given}
+    flat = trees.flatten(shared) | trees.flatten(given.get(side, {}))
     return frozenset(key for key, value in flat.items() if unasked.get(key, _DELETED) != value)
 
 

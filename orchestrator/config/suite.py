@@ -53,7 +53,8 @@ def _entry(entry: Any) -> tuple[str, list[Override]]:
 
 
 def _requests(suite: dict[str, Any], given: Sequence[Override], catalog: Catalog) -> dict[str, Request]:
-    fields, found = _known_keys(suite, ("description", "overrides", "experiments")), dict[str, Request]()
+    fields = _known_keys(suite, ("description", "overrides", "experiments"))
+    found: dict[str, Request] = {}
     shared = [Override("cache", (False,)), *_overrides(fields.get("overrides", []))]
     if not (isinstance(fields.get("experiments"), list) and fields["experiments"]):
         raise UsageError("It lists no experiments.")
@@ -69,7 +70,7 @@ def _requests(suite: dict[str, Any], given: Sequence[Override], catalog: Catalog
 
 
 def build_suite(overrides: Sequence[Override], catalog: Catalog) -> Request:
-    """The command line's keys hold for every entry, and win."""
+    """One request for all of a suite's entries. The command line's keys hold for every entry, and win."""
     names = [value for override in overrides if override.key == "suite" for value in override.values]
     if len(names) != 1 or any(override.key == "experiment" for override in overrides):
         raise UsageError("A launch is one suite, with no +experiment beside it.")

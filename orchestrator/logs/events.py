@@ -7,7 +7,7 @@ from orchestrator.logs.loss_log import Log, build_log, choose_column, columns
 
 
 def read_events(path: Path, asked: str | None) -> Log:
-    """`path` is one event file, or the folder of one run."""
+    """The losses in one event file, or in the folder of one run."""
     try:
         from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
         from tensorboard.util.tensor_util import make_ndarray

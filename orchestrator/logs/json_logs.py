@@ -34,13 +34,8 @@ def _megatron(path: Path, metrics: dict[str, Any], asked: str | None) -> Log:
     column = choose_column(path, list(metrics), asked)
     values = metrics[column]["values"]
     if isinstance(values, list):
-        values = dict(
-            zip(
-                itertools.count(metrics[column].get("start_step", 1), metrics[column].get("step_interval", 1)),
-                values,
-                strict=False,
-            )
-        )
+        steps = itertools.count(metrics[column].get("start_step", 1), metrics[column].get("step_interval", 1))
+        values = dict(zip(steps, values, strict=False))
     rows = [(to_step(path, step), str(loss)) for step, loss in values.items()]
     # A leading "nan" is a step before a resume. A later one is a run that diverged.
     rows = list(itertools.dropwhile(lambda row: row[1] == "nan", rows))

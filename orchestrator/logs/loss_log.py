@@ -36,7 +36,7 @@ def step_column(names: Iterable[str]) -> str | None:
 
 
 def loss_columns(names: Iterable[str]) -> list[str]:
-    """The likely ones. The Trainer's `train_loss`, beside `loss`, is the mean of a whole run."""
+    """The likely loss columns. The Trainer's `train_loss`, beside `loss`, is the mean of a whole run."""
     spelt = {name: _plain(name) for name in names}
     usual = [name for name, plain in spelt.items() if _LOSS_NAMES.fullmatch(plain)]
     if {"loss", "train/loss"} & set(spelt.values()):
@@ -48,17 +48,24 @@ def choose_column(path: Path, names: Sequence[str], asked: str | None) -> str:
     found = [name for name in names if _plain(name) == _plain(asked)] if asked else loss_columns(names)
     if len(found) == 1:
         return found[0]
-    problem = f"has no column {asked!r}" if asked and not found else f"has {'several' if found else 'no'} loss columns"
+    if found:
+        problem = "has several loss columns"
+    elif asked:
+        problem = f"has no column {asked!r}"
+    else:
+        problem = "has no loss columns"
     choices = ", ".join(map(repr, (found or names)[:30]))
     raise UsageError(f"{path} {problem}. Choose with --column, from: {choices}.")
 
 
 def _precision(texts: Sequence[str]) -> tuple[int | None, int | None]:
-    """Writers drop trailing zeros, so the longest numbers tell how a log was rounded."""
+    """The decimals and significant digits that a log was rounded to. Its longest numbers tell, as zeros are dropped."""
     decimals = digits = 0
     # Without an exponent only the places of the zeros matter, which leaves few forms to look at.
     forms = set("\n".join(texts).translate(_ONES).split("\n"))
-    for text in set(texts) if any("e" in form.lower() for form in forms) else forms:
+    if any("e" in form.lower() for form in forms):
+        forms = set(texts)
+    for text in forms:
         mantissa, _, exponent = text.lower().partition("e")
         whole, _, fraction = mantissa.strip().lstrip("+-").partition(".")
         if (whole + fraction).isdigit():
@@ -85,7 +92,7 @@ def _by_step(path: Path, steps: Sequence[int], texts: Sequence[str]) -> dict[int
 
 
 def build_log(path: Path, kind: str, column: str, steps: Sequence[int], texts: Sequence[str]) -> Log:
-    """`texts` are the losses as they were written."""
+    """The log of these losses, whose `texts` are as they were written."""
     if not texts:
         raise UsageError(f"{path} holds no losses.")
     return Log(path, kind, column, _by_step(path, steps, texts), *_precision(texts))

@@ -31,15 +31,16 @@ def _find_header(lines: list[str], asked: str | None) -> tuple[int, str | None, 
     """The last line of names before the first of numbers, which passes over titles and comments."""
     filled = [number for number, line in enumerate(lines[:_HEAD]) if line.strip(" \t,;|")]
     for number, below in itertools.pairwise(filled):
+        if lines[below].startswith("#"):
+            continue
         for delimiter in _FORMATS:
-            if delimiter is None or delimiter in lines[number]:
-                names, values = _cells(lines[number], delimiter), _cells(lines[below], delimiter)
-                named = asked or step_column(names) or loss_columns(names)
-                fits = delimiter is not None or (
-                    len(values) in (len(names), 1) and (len(names) > 1 or len(values) == 1)
-                )
-                if named and fits and not _is_data(names) and _is_data(values) and not lines[below].startswith("#"):
-                    return number, delimiter, names
+            if delimiter is not None and delimiter not in lines[number]:
+                continue
+            names, values = _cells(lines[number], delimiter), _cells(lines[below], delimiter)
+            named = asked or step_column(names) or loss_columns(names)
+            fits = delimiter is not None or len(values) in (len(names), 1)
+            if named and fits and not _is_data(names) and _is_data(values):
+                return number, delimiter, names
     return None
 
 
@@ -67,6 +68,24 @@ def _rows(path: Path, lines: list[str], delimiter: str | None, names: list[str],
             raise UsageError(f"{path}: the row {' '.join(cells)!r} has no loss.")
 
 
+def _delimiter_in(row: str) -> str | None:
+    """The sign between the cells of a row of numbers; None for white space."""
+    for sign in filter(None, _FORMATS):
+        if sign in row and " " not in row.replace(f"{sign} ", ""):
+            return sign
+    return None
+
+
+def _guess_header(path: Path, row: str) -> tuple[str | None, list[str]]:
+    """The delimiter and the names of a table that starts with this row: a loss, or a step and a loss."""
+    delimiter = _delimiter_in(row)
+    cells = _cells(row, delimiter)
+    may_be_decimal_comma = delimiter == "," and "." not in row
+    if len(cells) not in (1, 2) or not all(map(_NUMBER.fullmatch, cells)) or may_be_decimal_comma:
+        raise UsageError(f"{path} is not a loss log that twinrun can read. Give it a header with step and loss.")
+    return delimiter, ["step", "loss"][-len(cells) :]
+
+
 def read_table(path: Path, text: str, asked: str | None) -> Log:
     lines = text.replace("\u2212", "-").split("\n")
     if header := _find_header(lines, asked):
@@ -74,22 +93,7 @@ def read_table(path: Path, text: str, asked: str | None) -> Log:
         lines = lines[number + 1 :]
     else:
         lines = [line for line in lines if line.strip() and not line.startswith("#")]
-        delimiter = next(
-            (
-                sign
-                for sign in _FORMATS
-                if sign and lines and sign in lines[0] and " " not in lines[0].replace(f"{sign} ", "")
-            ),
-            None,
-        )
-        first = _cells(lines[0], delimiter) if lines else []
-        if (
-            not 0 < len(first) <= 2
-            or not all(map(_NUMBER.fullmatch, first))
-            or (delimiter == "," and "." not in lines[0])
-        ):
-            raise UsageError(f"{path} is not a loss log that twinrun can read. Give it a header with step and loss.")
-        names = ["step", "loss"][-len(first) :]
+        delimiter, names = _guess_header(path, lines[0] if lines else "")
     column = choose_column(path, names, asked)
     try:
         return build_log(

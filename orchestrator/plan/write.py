@@ -22,12 +22,13 @@ def to_yaml(tree: trees.Tree) -> str:
 
 def _command(spec: RunSpec) -> str:
     variables = [f"{name}={value}" for name, value in run_variables(spec).items() if not trees.is_secret(f"env.{name}")]
+    go_to_folder = f"cd {shlex.quote(str(Path.cwd()))} || exit" if spec.script else ""
     return f"""#!/bin/sh
 # Repeats this run on this machine, through plain `accelerate launch`. Its logs go to the folder $1, or a new one.
 here=$(cd "$(dirname "$0")" && pwd)
 out=$(mkdir -p "${{1:-.}}" && cd "${{1:-$(mktemp -d)}}" && pwd)
 echo "Logs: $out/{files.LOGS}"
-{f"cd {shlex.quote(str(Path.cwd()))} || exit" if spec.script else ""}
+{go_to_folder}
 exec env {shlex.join(variables)} \\
   {shlex.join(accelerate_launch(spec))} --config_file "$here/{files.ACCELERATE_CONFIG}" --num_machines 1 \\
   {shlex.quote(str(paths.WORKER_ENTRY))} "$here/{files.SPEC}" "$out"

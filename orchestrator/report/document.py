@@ -94,7 +94,7 @@ def _history(past: Past) -> dict[str, Any]:
 
 
 def to_document(result: Result) -> dict[str, Any]:
-    """Every report is made from this, so that none can say what it does not, or hold a secret."""
+    """The content of `result.json`, with secrets hidden. Every report is made from it, and cuts its texts only then."""
     document = {
         "format_version": FORMAT_VERSION,
         "twinrun": _version(),

@@ -21,8 +21,11 @@ def _case(suite: str, pair: Document) -> TestCase:
     case = TestCase(_text(pair["name"]), classname=_text(f"twinrun.{suite}"), time=round(seconds, 3))
     lines = [pair["reason"], *words.explanation(pair)]
     lines += [f"{check['name']}: {check['verdict']}: {check['summary']}" for check in pair["checks"]]
-    lines += [found[1]["traceback"]] if (found := words.fault_of(pair)) else []
-    lines += [f"Repeat: {pair['command']}"] if "command" in pair else []
+    if found := words.fault_of(pair):
+        _, fault = found
+        lines.append(fault["traceback"])
+    if "command" in pair:
+        lines.append(f"Repeat: {pair['command']}")
     if kind := _RESULTS.get(state := words.state(pair)):
         outcome = kind(_text(words.short_reason(pair)), state)
         outcome.text = _text("\n".join(lines))

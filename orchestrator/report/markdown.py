@@ -10,7 +10,7 @@ _MOST_DETAILED, _MOST_ROWS, _LONGEST = 8, 60, 600
 
 
 def _text(text: str) -> str:
-    """A mention or an issue number is broken by a word joiner, since escaping does not stop those."""
+    """One line of Markdown that renders as this text. A word joiner breaks mentions, which escaping does not stop."""
     line = " ".join(text.split())
     line = line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..."
     escaped = re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+]", r"\\\g<0>", line)

@@ -20,7 +20,8 @@ _MOST_DETAILED = 5
 def _advice(pair: Document, notes: tuple[str, ...], folder: Path, *, alone: bool) -> list[str]:
     lines = [f"- {line}" for line in (*words.explanation(pair), *notes)]
     if found := words.fault_of(pair):
-        lines += [*found[1]["traceback"].splitlines()[-12:], f"Log: {folder / found[0]}"]
+        log, fault = found
+        lines += [*fault["traceback"].splitlines()[-12:], f"Log: {folder / log}"]
     if pair.get("fp32_command"):
         lines += [
             "Low precision makes this check weak. For a sharp one, repeat the pair in fp32:",
@@ -52,9 +53,9 @@ def _show_pair(console: Console, result: Result, pair: Document, others: str | N
 
 def _show_sweep(console: Console, result: Result, document: Document) -> None:
     notable = [(pair, others) for pair, others in words.leads(document) if pair["baseline"]]
-    notable += [
-        (pair, None) for pair in document["pairs"] if pair.get("fp32_command") and not words.pair_history(pair)
-    ][:1]
+    weak = [pair for pair in document["pairs"] if pair.get("fp32_command") and not words.pair_history(pair)]
+    if weak:
+        notable.append((weak[0], None))
     for pair, others in notable[:_MOST_DETAILED]:
         _show_pair(console, result, pair, others)
     console.print()

@@ -42,7 +42,7 @@ def needs_a_look(pair: Document) -> bool:
 
 
 def by_urgency(document: Document) -> list[Document]:
-    """What is new comes before what was so yesterday."""
+    """The pairs, with those that need a look first, and among them the ones that are new tonight."""
 
     def urgency(pair: Document) -> tuple[bool, bool, int]:
         old = (pair["history"] or {}).get("before") == state(pair)
@@ -97,11 +97,10 @@ def pair_history(pair: Document) -> str | None:
         line += f"; last good night {day(trend['last_good'])}" if trend["last_good"] else "; it has never passed"
     if trend["before"] is None:
         return line
-    changed = trend["changed"][:_MOST_CHANGES]
-    more = f"; and {len(trend['changed']) - len(changed)} more" if trend["changed"][_MOST_CHANGES:] else ""
-    return (
-        f"{line}; changed: {'; '.join(changed)}{more}" if changed else f"{line}; no version, commit or setting changed"
-    )
+    if not (changed := trend["changed"]):
+        return f"{line}; no version, commit or setting changed"
+    more = f"; and {len(changed) - _MOST_CHANGES} more" if len(changed) > _MOST_CHANGES else ""
+    return f"{line}; changed: {'; '.join(changed[:_MOST_CHANGES])}{more}"
 
 
 def explanation(pair: Document) -> list[str]:

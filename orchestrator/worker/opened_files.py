@@ -5,6 +5,7 @@ An audit hook sees Python's own calls. What it cannot see is either wrapped, or 
 
 import contextlib
 import functools
+import glob
 import json
 import os
 import pathlib
@@ -186,8 +187,11 @@ class OpenedFiles:
 
         for name in ("stat", "lstat", "access"):
             self._wrap_lookup(name)
-        if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's pathlib has kept the original
+        # These have kept the originals, in Python 3.10 and 3.13.
+        if accessor := getattr(pathlib, "_normal_accessor", None):
             accessor.stat = os.stat
+        if globber := getattr(glob, "_StringGlobber", None):
+            globber.lstat = staticmethod(os.lstat)
         read, written = (functools.partial(self._guarded, note) for note in (self._read_natively, self._made))
         native_readers.follow(read, written, self.doubt)
         sys.addaudithook(hook)

@@ -18,7 +18,7 @@ _LOG_BYTES, _LOG_LINES = 8192, 40
 
 
 def _plotly() -> str:
-    """Read without importing the package, which would take longer than all the rest."""
+    """plotly's script, read without importing the package, which would take longer than all the rest."""
     spec = importlib.util.find_spec("plotly")
     assert spec and spec.origin
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")

@@ -44,14 +44,14 @@ def _matrix(title: str, pairs: list[Document]) -> Matrix | None:
     cells = {(place(pair, down), place(pair, across)): pair for pair in pairs}
     if not (down and across) or len(cells) < len(pairs):
         return None
-    rows, columns = (list(dict.fromkeys(places[part] for places in cells)) for part in (0, 1))
-    names = ([axis_name(key) or key for key in axes] for axes in (down, across))
+    rows = dict.fromkeys(row for row, _ in cells)
+    columns = list(dict.fromkeys(column for _, column in cells))
     return Matrix(
-        title,
-        next(names),
-        next(names),
-        columns,
-        {row: [cells.get((row, column)) for column in columns] for row in rows},
+        title=title,
+        down=[axis_name(key) or key for key in down],
+        across=[axis_name(key) or key for key in across],
+        columns=columns,
+        rows={row: [cells.get((row, column)) for column in columns] for row in rows},
     )
 
 

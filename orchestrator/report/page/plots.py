@@ -30,7 +30,7 @@ def _costs(result: Result, pair: PairResult) -> list[dict[str, Any]]:
 
 
 def plot_data(result: Result, numbers: list[int]) -> dict[str, Any]:
-    """Pairs of one model share their lists of names."""
+    """What the page draws for these pairs. Pairs of one model share their lists of names."""
     names: dict[tuple[str, ...], int] = {}
     pairs = {}
     for number in numbers:
