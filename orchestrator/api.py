@@ -14,7 +14,7 @@ from orchestrator import paths
 from orchestrator.config.overrides import format_override
 from orchestrator.errors import UsageError
 from orchestrator.report.document import EXIT_CODES
-from orchestrator.report.words import explanation, state
+from orchestrator.report.words import explanation, has_unproven, state
 from orchestrator.store import output
 
 _PROGRAM = (
@@ -46,7 +46,7 @@ class Report:
     def __str__(self) -> str:
         lines = []
         for pair in self.pairs:
-            if state(pair) in ("fail", "error") or self.verdict == "pass":
+            if state(pair) in ("fail", "error") or self.verdict == "pass" or has_unproven(pair):
                 lines.append(f"{state(pair).upper()} {pair['name']}: {pair['reason']}")
                 lines += [f"  - {finding}" for finding in explanation(pair)]
         return "\n".join([*lines, f"See {self.folder}"])

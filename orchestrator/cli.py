@@ -142,6 +142,7 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
         raise UsageError("--column is for `compare`.")
     if command == "compare":
         from orchestrator.commands.compare import check_keys, compare
+        from orchestrator.store.given_runs import refuse_damaged_specs
 
         if len(words) < 2 or ("=" in words[1] and not Path(words[1]).exists()):
             raise UsageError("`compare` takes two run folders or loss logs, the baseline first.")
@@ -149,6 +150,8 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
         check_keys([override.key for override in overrides])
         request = dataclasses.replace(build_request(overrides, catalog), name="compare", program=_program(None))
         sides = [Path(word).expanduser() for word in words[:2]]
+        for side in sides:
+            refuse_damaged_specs(side)
         return _show(compare(sides, options.column, request), console, result_descriptor)
     request = build_launch(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:

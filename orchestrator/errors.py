@@ -1,8 +1,6 @@
 """The exception for a user's mistake."""
 
-import contextlib
 import difflib
-import sys
 from collections.abc import Iterable
 
 
@@ -20,9 +18,3 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 class Stopped(KeyboardInterrupt):
     """The launcher was told to end by something other than Ctrl-C. Its message says how to go on."""
-
-
-def warn(message: str) -> None:
-    """Tells of something that was passed over, and that changes no verdict."""
-    with contextlib.suppress(OSError):
-        print(f"twinrun: {message}", file=sys.stderr)

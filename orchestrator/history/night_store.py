@@ -16,7 +16,8 @@ from orchestrator.checks.verdict import Verdict
 from orchestrator.config import trees
 from orchestrator.config.credentials import find_credentials, replace_credentials
 from orchestrator.engine.result import KNOWN_FAILURE
-from orchestrator.errors import UsageError, warn
+from orchestrator.errors import UsageError
+from orchestrator.notices import warn
 from orchestrator.record import files
 from orchestrator.record.night import FORMAT_VERSION, Night
 from orchestrator.store import output

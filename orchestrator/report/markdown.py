@@ -9,10 +9,11 @@ from orchestrator.report.words import Document
 _MOST_DETAILED, _MOST_ROWS, _LONGEST = 8, 60, 600
 
 
-def _text(text: str) -> str:
+def _text(text: str, *, whole: bool = False) -> str:
     """One line of Markdown that renders as this text. A word joiner breaks mentions, which escaping does not stop."""
     line = " ".join(text.split())
-    line = line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..."
+    if len(line) > _LONGEST and not whole:
+        line = f"{line[:_LONGEST]}..."
     escaped = re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+]", r"\\\g<0>", line)
     return re.sub(r"[@#]|:(?=//)", "\\g<0>&#8288;", escaped).replace("#&#8288;", "&#35;&#8288;")
 
@@ -26,17 +27,23 @@ def _verdict(state: str) -> str:
     return f"{words.SIGNS[state]} {state}"
 
 
+def _reason(pair: Document, text: str) -> str:
+    """The reason of a pass is never cut, since it ends with what the pass does not show."""
+    return _text(text, whole=pair["verdict"] == "pass")
+
+
 def _blocks(document: Document) -> Iterator[str]:
     yield f"## {_verdict(document['verdict']).upper()}: {_text(document['name'])} ({words.tally(document)})"
     yield "\n".join(f"- {_text(line)}" for line in words.night_lines(document))
     pairs = words.by_urgency(document)
     for pair, others in words.leads(document)[:_MOST_DETAILED]:
-        yield f"**{_verdict(words.state(pair))}: {_text(pair['name'])}.** {_text(pair['reason'])}"
+        yield f"**{_verdict(words.state(pair))}: {_text(pair['name'])}.** {_reason(pair, pair['reason'])}"
         yield "\n".join(f"- {_text(line)}" for line in (*words.explanation(pair), others) if line)
         yield _code(pair["command"]) if "command" in pair else ""
     yield _text(words.common_line(document) or "")
+    yield _text(words.unproven_line(document) or "", whole=True)
     rows = [
-        f"| {_text(pair['name'])} | {_verdict(words.state(pair))} | {_text(words.short_reason(pair))} |"
+        f"| {_text(pair['name'])} | {_verdict(words.state(pair))} | {_reason(pair, words.short_reason(pair))} |"
         for pair in pairs
     ]
     yield "\n".join(["| pair | verdict | reason |", "|---|---|---|", *rows[:_MOST_ROWS]])

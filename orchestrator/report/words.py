@@ -44,9 +44,14 @@ def needs_a_look(pair: Document) -> bool:
 def by_urgency(document: Document) -> list[Document]:
     """The pairs, with those that need a look first, and among them the ones that are new tonight."""
 
-    def urgency(pair: Document) -> tuple[bool, bool, int]:
+    def urgency(pair: Document) -> tuple[bool, bool, int, bool]:
         old = (pair["history"] or {}).get("before") == state(pair)
-        return not needs_a_look(pair), old and needs_a_look(pair), list(SIGNS).index(state(pair))
+        return (
+            not needs_a_look(pair),
+            old and needs_a_look(pair),
+            list(SIGNS).index(state(pair)),
+            not has_unproven(pair),
+        )
 
     return sorted(document["pairs"], key=urgency)
 
@@ -163,6 +168,33 @@ def check_summary(pair: Document, check: Document) -> str:
     return check["summary"]
 
 
+def caveats(pair: Document) -> list[str]:
+    """What a pass does not show, in brief. Its reason says the same in full. Older results have no such fields."""
+    if pair["verdict"] != "pass":
+        return []
+    found = []
+    if unproven := pair.get("unproven"):
+        found.append(f"unproven: {', '.join(unproven)}")
+    if pair.get("bit_identical"):
+        found.append("equal in every bit")
+    if not_checked := pair.get("not_checked"):
+        found.append(f"not checked: {', '.join(not_checked)}")
+    return found
+
+
+def has_unproven(pair: Document) -> bool:
+    return pair["verdict"] == "pass" and bool(pair.get("unproven"))
+
+
+def unproven_line(document: Document) -> str | None:
+    """All that is unproven in a launch of several pairs, for a reader who does not look at each."""
+    pairs = list(filter(has_unproven, document["pairs"]))
+    if not pairs or len(document["pairs"]) == 1:
+        return None
+    names = dict.fromkeys(name for pair in pairs for name in pair["unproven"])
+    return f"Unproven in {plural(len(pairs), 'passing pair')}: {', '.join(names)}"
+
+
 def short_reason(pair: Document) -> str:
     if state(pair) == KNOWN:
         return pair["known_failure"]["reason"]
@@ -170,5 +202,6 @@ def short_reason(pair: Document) -> str:
         return "; ".join(independent)
     if pair["verdict"] != "pass" or not (pair["sensitivity"] or {}).get("worst_tensor"):
         return pair["reason"]
-    worst, weak = pair["sensitivity"]["worst_tensor"], " (weak)" if pair["sensitivity"]["weak"] else ""
-    return f"a gradient error above {percent(worst)} at step 1 would have been caught{weak}"
+    worst = percent(pair["sensitivity"]["worst_tensor"])
+    weak = " (weak)" if pair["sensitivity"]["weak"] else ""
+    return "; ".join([f"a gradient error above {worst} at step 1 would have been caught{weak}", *caveats(pair)])

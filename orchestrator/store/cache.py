@@ -12,7 +12,7 @@ import time
 import uuid
 from pathlib import Path
 
-from orchestrator.errors import warn
+from orchestrator.notices import warn
 from orchestrator.record import files, opened
 from orchestrator.record.run import BadRecord, Run, open_run
 
