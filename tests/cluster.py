@@ -30,7 +30,8 @@ def obstacle():
 class Cluster:
     def __init__(self, home, max_array):
         self.home, self._max_array, self._daemons, self.prefix = home, max_array, [], []
-        self.env = {"SLURM_CONF": str(home / "slurm.conf")}
+        # With no bytecode, every head, node and rank would compile the frozen copy of twinrun again.
+        self.env = {"SLURM_CONF": str(home / "slurm.conf"), "PYTHONDONTWRITEBYTECODE": ""}
 
     def run(self, *command, check=True):
         done = subprocess.run(

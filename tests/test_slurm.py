@@ -366,14 +366,15 @@ def test_a_killed_launcher_is_collected_and_nothing_is_submitted_twice(site):
 
 @on_accounted
 def test_ctrl_c_cancels_the_jobs_and_the_same_command_runs_what_is_missing(site):
-    with site.started(*site.held) as launcher:
+    pair = *site.held, "candidate.env.GATE_EARLY=1"
+    with site.started(*pair) as launcher:
         site.waiting_ranks(1)
         wait_until((site.out / "runs/baseline/run.json").exists)
         launcher.send_signal(signal.SIGINT)
     assert site.launch.code == 130
     site.cluster.wait_for_no_job()
     site.gate.touch()
-    again = site.run(*site.held)
+    again = site.run(*pair)
     assert (again.code, again.pair["baseline"]["cached"], again.pair["candidate"]["cached"]) == (0, True, False)
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.launchers.slurm import allocation, head, node, submission
+from orchestrator.errors import UsageError
+from orchestrator.launchers.slurm import allocation, head, node, resources, submission
 from orchestrator.launchers.slurm.ledger import slurm_of
 from orchestrator.launchers.slurm.scheduler_calls import Slurm
 from orchestrator.plan.inputs.interpreter import Interpreter
@@ -116,6 +117,12 @@ def test_the_queue_and_the_accounts_of_another_cluster_are_read(programs, tmp_pa
     assert slurm.accounted(["5", "6"]) == {("5", 0): "RUNNING", ("6", 0): "CANCELLED"} | pending
     slurm.cancel(["5"])
     assert ["--clusters=far" in command for command, _ in programs.calls] == [True] * 3
+
+
+@pytest.mark.parametrize("key", ["sbatch.clusters='a,b'", "sbatch.clusters=all", "controller.clusters=a"])
+def test_a_launch_keeps_to_one_cluster(programs, key):
+    with pytest.raises(UsageError, match=r"launcher\.sbatch\.clusters"):
+        resources.check_one_cluster(plan_for(*GPUS, f"launcher.{key}").launcher)
 
 
 @pytest.mark.parametrize(

@@ -26,22 +26,29 @@ def warm(tmp_path_factory):
     return twinrun(tmp_path_factory.mktemp("warm"), "-m", LAYOUTS, *QUICK, *LOSSES_ONLY, "launcher.cores=8")
 
 
+@pytest.mark.ranks
+@pytest.mark.xdist_group("starts")
 def test_cold_and_warm_starts_give_equal_bits(warm, tmp_path):
     cold = twinrun(tmp_path, "-m", LAYOUTS, *QUICK, *LOSSES_ONLY, "launcher.start=cold")
     assert "started (cold)" in cold.text and "started (warm)" in warm.text
     assert all_losses(cold) == all_losses(warm)
 
 
+@pytest.mark.ranks
+@pytest.mark.xdist_group("starts")
 def test_neither_the_probe_nor_the_packing_changes_a_bit(warm, tmp_path):
     assert all_losses(twinrun(tmp_path, "-m", LAYOUTS, *QUICK, "launcher.cores=1")) == all_losses(warm)
 
 
+@pytest.mark.ranks
+@pytest.mark.xdist_group("starts")
 def test_a_pass_without_the_probe_says_that_it_is_weak(warm):
     pair = warm.result["pairs"][0]
     assert "losses alone are weak evidence" in pair["reason"]
     assert {found["name"]: found["verdict"] for found in pair["checks"]}["gradients"] == "not_checked"
 
 
+@pytest.mark.ranks
 def test_runs_inherit_nothing_from_an_earlier_launch_or_from_each_other(tmp_path):
     stale = {"ACCELERATE_MIXED_PRECISION": "bf16", "ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1", "RANK": "3"}
     stale |= {"WORLD_SIZE": "4", "MASTER_PORT": "1", "MISBEHAVE_NOTES": str(tmp_path)}

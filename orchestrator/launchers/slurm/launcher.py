@@ -79,11 +79,8 @@ class SlurmLauncher:
         require_slurm()
         if self._settings.in_allocation:
             allocation.check_allocation(plan)
-        elif (cluster := resources.cluster_of(self._settings)) and ("," in cluster or cluster == "all"):
-            raise UsageError(
-                f"The jobs would go to any of the clusters {cluster}, and a launch can follow only one. "
-                "Name it: launcher.sbatch.clusters=NAME."
-            )
+        else:
+            resources.check_one_cluster(self._settings)
 
     def under_way(self, folder: Path) -> bool:
         return under_way(folder)

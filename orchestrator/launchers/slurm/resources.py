@@ -66,6 +66,16 @@ def cluster_of(launcher: LauncherConfig) -> str | None:
     return str(name) if name else None
 
 
+def check_one_cluster(launcher: LauncherConfig) -> None:
+    if sbatch_options(launcher.controller).keys() & {"cluster", "clusters"}:
+        raise UsageError("A controller runs on the cluster of its jobs. Set launcher.sbatch.clusters.")
+    if (cluster := cluster_of(launcher)) and ("," in cluster or cluster == "all"):
+        raise UsageError(
+            f"The jobs would go to any of the clusters {cluster}, and a launch can follow only one. "
+            "Name it: launcher.sbatch.clusters=NAME."
+        )
+
+
 def count_nodes(world_size: int, launcher: LauncherConfig) -> int:
     """accelerate needs the same number of ranks on every node."""
     most = launcher.ranks_per_node or launcher.gpus_per_node or 8
@@ -99,8 +109,6 @@ def check_settings(launcher: LauncherConfig) -> None:
         raise UsageError("launcher.in_allocation submits nothing, so it cannot take launcher.detach or launcher.pack.")
     if 0 < (launcher.gpus_per_node or 0) < (launcher.ranks_per_node or 0):
         raise UsageError("launcher.ranks_per_node is above launcher.gpus_per_node, and each rank needs a GPU.")
-    if sbatch_options(launcher.controller).keys() & {"cluster", "clusters"}:
-        raise UsageError("A controller runs on the cluster of its jobs. Set launcher.sbatch.clusters.")
     named = {key: getattr(launcher, key) for key in ("partition", "account", "qos", "constraint", "mem", "gpu_type")}
     for key, value in (
         *named.items(),
