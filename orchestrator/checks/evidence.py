@@ -10,7 +10,7 @@ import torch
 from orchestrator.checks import scripts
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import pictures
-from orchestrator.checks.numeric.distance import ACTIVATION_QUANTITIES, Comparison, compare
+from orchestrator.checks.numeric.distance import Comparison, compare
 from orchestrator.checks.numeric.limits import Limits, approximate_limits, exact_limits
 from orchestrator.checks.numeric.noise import Tie, first_tie, rounding_limits
 from orchestrator.checks.verdict import ErrorMap, percent
@@ -27,10 +27,10 @@ class Evidence:
     tie: Tie | None = None
 
     def over(self, quantity: str) -> torch.Tensor:
-        """Which tensors are over their limits at which steps. NaN in a parameter is over any limit, or none."""
+        """Which tensors are over their limits at which steps. NaN is over any limit, and even over none."""
         distance, limit = self.comparison[quantity], self.limits.error[quantity]
         over = ~(distance.error <= limit) & (limit != math.inf)
-        if quantity not in ACTIVATION_QUANTITIES:
+        if quantity not in ("module", "routing"):
             over |= ~distance.error.isfinite()
         if self.limits.bits and quantity in ("weights", "gradient", "update"):
             over |= ~distance.same_bits
