@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu lint
+.PHONY: run test test-quick test-gpu lint
 
 run: .venv/.installed
 	$(BIN)/python launch.py +experiment=cp_equivalence
 
+# All three tiers, side by side: the SLURM tests mostly wait.
 test: .venv/.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
+test-quick: .venv/.installed
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m 'not (ranks or slurm or gpu)'
 
 # It installs nothing. It takes PYTHON if that is given, else .venv if there is one, else python3.
 GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
