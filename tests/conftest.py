@@ -17,11 +17,25 @@ def private_cache(tmp_path_factory):
         yield
 
 
+# These train many pairs at once, so the tests that use one go to one process of pytest-xdist.
+SHARED_LAUNCHES = {"launched", "judged", "pairs", "nights", "shipped", "result"}
+
+
+def order(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return [name not in marks for name in ("slurm", "xdist_group", "ranks")]
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """The longest go first, so that the quick tier fills the end."""
     import torch
 
     for item in items:
+        if SHARED_LAUNCHES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
         marker = item.get_closest_marker("gpu")
         needed = marker.args[0] if marker and marker.args else 1
         if marker and torch.cuda.device_count() < needed:
             item.add_marker(pytest.mark.skip(f"needs {needed} CUDA devices, found {torch.cuda.device_count()}"))
+    items.sort(key=order)

@@ -24,7 +24,7 @@ FILE = "estimate.json"
 
 def _question(point: Point, side: Side, stated: frozenset[str]) -> Question:
     model = side.model
-    if side.recipe.name != "script":  # an architecture that transformers lacks is not covered either
+    if not side.is_script:  # an architecture that transformers lacks is not covered either
         check_family(
             (read_config(find_model_folder(model.path, weights=False)) if model.path else model.config)
             | model.overrides

@@ -217,7 +217,7 @@ def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
     )
     shared = {key: value for key, value in _first(experiments[0]).items() if key != "case" or key not in swept}
     document = _resolved(_tree(shared, catalog))
-    if all(side.recipe.name == "script" for point in points for side in (point.baseline, point.candidate)):
+    if all(side.is_script for point in points for side in (point.baseline, point.candidate)):
         given_train = _given(shared, catalog).get("train", {})
         document = {key: value for key, value in document.items() if key not in ("model", "data", "checkpoint")}
         document["train"] = {key: document["train"][key] for key in given_train}

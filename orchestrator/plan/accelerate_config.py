@@ -68,7 +68,7 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
     }
     if spec.script and spec.script.accelerate_config:
         return config | spec.script.accelerate_config | {"distributed_type": kind}
-    if spec.script and spec.side.train.compile:
+    if spec.side.is_script and spec.side.train.compile:
         config["dynamo_config"] = {"dynamo_backend": spec.side.train.compile_backend.upper()}
     if spec.accelerate_fsdp:
         config["fsdp_config"] = _fsdp(spec)

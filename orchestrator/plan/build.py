@@ -84,7 +84,7 @@ class _Planner:
                 threads=point.config.launcher.threads,
                 nodes=self._placement.nodes(side.parallelism.world_size, device),
                 script=inputs.script,
-                may_cache=not inputs.script if point.config.cache is None else point.config.cache,
+                may_cache=not side.is_script if point.config.cache is None else point.config.cache,
                 previous=spec,
                 stop_after=stop_after,
             )
@@ -98,7 +98,7 @@ class _Planner:
     def _run(self, spec: RunSpec, name: str, after: PlannedRun | None = None) -> PlannedRun:
         if spec.identity not in self.runs:
             safe = file_name(name)
-            if spec.script:  # its {output_dir} may end up in a Hydra override, or in a list
+            if spec.side.is_script:  # its {output_dir} may end up in a Hydra override, or in a list
                 safe = safe.replace("=", "-").replace(",", "_")
             self._add(spec, f"runs/{self._folders.unique(safe)}", after)
         return self.runs[spec.identity]
@@ -120,7 +120,7 @@ class _Planner:
             return ()
         if level == "rounding":
             kinds += [NoiseKind("rounding", seed) for seed in range(1, checks.noise.runs + 1)]
-            kinds += [NoiseKind("ties")] if spec.script or spec.model.size("num_experts") else []
+            kinds += [NoiseKind("ties")] if spec.side.is_script or spec.model.size("num_experts") else []
         spec, after = _starting_from(baseline, dataclasses.replace(spec, list_imports=False))
         return tuple(
             self._add(_with_noise(spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}", after) for kind in kinds

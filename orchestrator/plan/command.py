@@ -46,7 +46,7 @@ def run_variables(spec: RunSpec) -> dict[str, str]:
     else:
         # TF32 rounds fp32 products to 10 bits, and only in the kernels that a side happens to get.
         variables["NVIDIA_TF32_OVERRIDE"] = "0"
-    if spec.script and not spec.side.recipe.trackers:
+    if spec.side.is_script and not spec.side.recipe.trackers:
         variables |= _TRACKERS_OFF
     return variables | spec.side.env
 

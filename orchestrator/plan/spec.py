@@ -49,7 +49,7 @@ class RunSpec:
     probe: bool
     threads: int
     nodes: int = 1
-    script: Script | None = None
+    script: Script | None = None  # there exactly if `side.is_script`
     may_cache: bool = True
     list_imports: bool = False  # to prove that two environments differ
     strict_kernels: bool = False  # on CUDA, only those that are deterministic
@@ -79,7 +79,7 @@ class RunSpec:
         return self.may_cache and not (self.stop_after or self.saves_weights or self.weights_from)
 
     def takes(self, placeholder: str) -> bool:
-        return not self.script or any(f"{{{placeholder}}}" in argument for argument in self.side.recipe.args)
+        return not self.side.is_script or any(f"{{{placeholder}}}" in argument for argument in self.side.recipe.args)
 
     @property
     def world_size(self) -> int:

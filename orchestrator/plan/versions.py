@@ -99,7 +99,7 @@ def _needs(spec: RunSpec) -> Iterator[tuple[str, Feature]]:
         yield from _needs_of_trainer(spec)
     if spec.side.recipe.name == "loop":
         yield from _needs_of_loop(spec)
-    if spec.side.parallelism.fp8 and not spec.script:
+    if spec.side.parallelism.fp8 and not spec.side.is_script:
         yield "parallelism.fp8", _FP8_RECIPES
 
 
@@ -107,7 +107,7 @@ def lacks(spec: RunSpec) -> Iterator[str]:
     """The reasons why this run's environment cannot do it."""
     interpreter = spec.interpreter
     where = f"in python={interpreter.executable}"
-    for library, oldest in (_OLDEST if spec.script else _OLDEST_FOR_RECIPES).items():
+    for library, oldest in (_OLDEST if spec.side.is_script else _OLDEST_FOR_RECIPES).items():
         if () < interpreter.release(library) < oldest:
             yield (
                 f"recipe={spec.side.recipe.name} needs {library} {oldest[0]}.{oldest[1]} or later, and {where} it is "

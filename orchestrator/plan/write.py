@@ -22,7 +22,7 @@ def to_yaml(tree: trees.Tree) -> str:
 
 def _command(spec: RunSpec) -> str:
     variables = [f"{name}={value}" for name, value in run_variables(spec).items() if not trees.is_secret(f"env.{name}")]
-    go_to_folder = f"cd {shlex.quote(str(Path.cwd()))} || exit" if spec.script else ""
+    go_to_folder = f"cd {shlex.quote(str(Path.cwd()))} || exit" if spec.side.is_script else ""
     return f"""#!/bin/sh
 # Repeats this run on this machine, through plain `accelerate launch`. Its logs go to the folder $1, or a new one.
 here=$(cd "$(dirname "$0")" && pwd)

@@ -52,7 +52,9 @@ class Starter:
     def how(self, spec: RunSpec) -> str:
         if spec.device == "cuda":
             return "cold"  # a process that has touched CUDA cannot fork, and importing a library may touch it
-        if spec.list_imports or (spec.script and _shadows_a_library(Path(spec.settings["script"]), spec.interpreter)):
+        if spec.list_imports or (
+            spec.side.is_script and _shadows_a_library(Path(spec.settings["script"]), spec.interpreter)
+        ):
             return "cold"  # a fork server's imports are not the script's
         return self._start or ("warm" if sys.platform == "linux" else "cold")
 

@@ -99,11 +99,11 @@ def _check_training_arguments(arguments: dict[str, Any], interpreter: Interprete
 
 
 def _check_recipe(side: Side, interpreter: Interpreter) -> None:
-    needed = [] if side.recipe.name == "script" else ["transformers", *(["torchao"] if side.parallelism.fp8 else [])]
+    needed = [] if side.is_script else ["transformers", *(["torchao"] if side.parallelism.fp8 else [])]
     for library in ("torch", "accelerate", *needed):
         if library not in interpreter.packages:
             raise UsageError(f"python={interpreter.executable} has no {library}. Install it there.")
-    if side.recipe.name == "script" and not side.recipe.path:
+    if side.is_script and not side.recipe.path:
         raise UsageError("recipe=script needs your script: recipe.path=train.py.")
     if side.recipe.path and not Path(side.recipe.path).is_file():
         raise UsageError(f"recipe.path={side.recipe.path}: no such file.")
@@ -113,7 +113,7 @@ def _check_recipe(side: Side, interpreter: Interpreter) -> None:
         for name in set(re.findall(r"\{(\w+)\}", argument)) - {*PLACEHOLDERS, "settings"}:
             if "?" in (hint := suggest(name, PLACEHOLDERS)):  # any other is the script's own business
                 raise UsageError(f"recipe.args: there is no placeholder {{{name}}}. {hint}")
-    if side.recipe.name != "script":
+    if not side.is_script:
         _check_training_arguments(side.train.args, interpreter)
 
 
@@ -139,7 +139,7 @@ class InputReader:
 
     def read(self, side: Side, stated: frozenset[str]) -> Inputs:
         typed, own_config = side.recipe.path, None
-        if side.recipe.name == "script" and side.recipe.accelerate_config:
+        if side.is_script and side.recipe.accelerate_config:
             own_config = self._own_config(str(_absolute(side.recipe.accelerate_config)))
             side, stated = described_by(own_config, side, stated)
         side = _normalised(side)
@@ -152,7 +152,7 @@ class InputReader:
         _check_recipe(side, interpreter)
         if side.model.revision and not side.model.path:
             raise UsageError("model.revision is for a built-in recipe's model on the hub. Set model.path to its id.")
-        if side.recipe.name == "script":
+        if side.is_script:
             asked = sorted(filter(matters_to_script, stated))
             script = Script(os.path.expanduser(str(typed)), asked, own_config)  # noqa: PTH111
             side = dataclasses.replace(side, model=dataclasses.replace(side.model, config={}))
