@@ -30,9 +30,8 @@ _COMPILERS_FOLDERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _IMPORT_SYSTEM = ("importlib", "pkgutil", "pkg_resources", "zipimport")
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
 _ONLY_PASS_IT_ON = ("subprocess", "os", "asyncio")
-_EVENTS = frozenset(
-    ("open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "sqlite3.connect", *_STARTS_A_PROGRAM)
-)
+_MAKES = ("os.mkdir", "os.rename", "tempfile.mkdtemp")
+_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect", *_MAKES, *_STARTS_A_PROGRAM))
 
 
 def _prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
@@ -114,7 +113,9 @@ class OpenedFiles:
             self._seen.add((path, False))
 
     def _opened(self, given: Any, flags: int) -> None:
-        if flags & (os.O_TRUNC | os.O_EXCL):
+        if flags & os.O_EXCL and _absolute(given) and os.path.lexists(given):
+            self._note(given)  # it will not be made, and the script learns that it is there
+        elif flags & (os.O_TRUNC | os.O_EXCL):
             self._made(given)
         elif not flags & os.O_WRONLY and (path := _absolute(given)) and not self._is_ignored(path):
             self._note(path)
@@ -148,6 +149,8 @@ class OpenedFiles:
             self._made(args[0])
         elif event == "os.rename":
             self._made(args[1])
+        elif event == "tempfile.mkdtemp":
+            self._ignored += _prefixes([Path(os.fsdecode(args[0])).absolute()])
         elif event == "sqlite3.connect":
             self._note(re.sub(r"^file:(//)?|\?.*", "", os.fsdecode(args[0])) or None)
         else:
@@ -171,7 +174,8 @@ class OpenedFiles:
 
         @functools.wraps(original)
         def lookup(path: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("dir_fd") is None:
+            # tempfile looks for a name that is free, and then uses it.
+            if kwargs.get("dir_fd") is None and _package_of(sys._getframe(1)) != "tempfile":
                 self._guarded(self._note, path)
             return original(path, *args, **kwargs)
 
