@@ -32,6 +32,7 @@ def test_evaluate_prints_nothing_and_calls_share_their_runs(tmp_path, capfd):
     assert (tuple(capfd.readouterr()), torch.get_num_threads()) == (("", ""), threads)
 
 
+@pytest.mark.ranks
 def test_importing_the_checks_leaves_torchs_threads_alone():
     script = (
         "import torch; torch.set_num_threads(3); import orchestrator.engine.judging; print(torch.get_num_threads())"
