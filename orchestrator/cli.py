@@ -123,7 +123,8 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
     # Imported here, so that --help answers at once.
     if command in ("status", "collect", "cancel"):
         return _run_on_folder(command, words)
-    from orchestrator.commands.run import launch, plan_only
+    from orchestrator.commands.plan import plan_only
+    from orchestrator.commands.run import launch
     from orchestrator.config.catalog import Catalog
     from orchestrator.config.overrides import parse_overrides
     from orchestrator.config.request import build_request

@@ -9,6 +9,7 @@ from orchestrator.errors import UsageError
 
 MAX_LINE = 64 * 2**20
 MAX_BYTES = 512 * 2**20
+_MARK = "\ufeff"  # starts a line wherever files that each had one were joined
 # Any other is a guess from NUL bytes, which would let a binary file pass for text.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 
@@ -33,10 +34,11 @@ def read_lines(path: Path) -> Iterator[str]:
     for line in _pieces(path, lambda file: file.readline(MAX_LINE)):
         if len(line) == MAX_LINE:
             raise UsageError(f"{path} has a line of more than {MAX_LINE:,} characters. Split it.")
-        yield line.rstrip("\n")
+        yield line.rstrip("\n").removeprefix(_MARK)
 
 
 def read_text(path: Path) -> str:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a file that is read whole.")
-    return "".join(_pieces(path, lambda file: file.read(2**20))).removesuffix("\n") + "\n"
+    text = "".join(_pieces(path, lambda file: file.read(2**20)))
+    return text.replace(f"\n{_MARK}", "\n").removesuffix("\n") + "\n"

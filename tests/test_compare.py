@@ -165,3 +165,7 @@ def test_run_folders_get_the_verdict_of_their_launch(tmp_path, capsys):
     )
     shutil.rmtree(folders[0] / "noise")
     assert "carries no noise runs" in compare(tmp_path / "bare", capsys, *folders).pair["reason"]
+
+
+def test_logs_that_each_had_a_byte_order_mark_can_be_joined(tmp_path):
+    assert read(tmp_path, rows('\ufeff{{"step": {}, "loss": {}}}\n')).losses == LOSSES

@@ -11,12 +11,12 @@ import pytest
 from orchestrator.config.catalog import Catalog
 from orchestrator.config.overrides import parse_overrides
 from orchestrator.config.suite import build_launch
-from orchestrator.plan.build import build_plan
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.machine import Gpu, Machine
 from tests.gpu import __main__ as program
 from tests.gpu import claims
 from tests.gpu.bench import HERE, Bench, Unproven
+from tests.support import plan_on
 
 H100 = Gpu("GPU-real", "H100", 80 * 2**30)
 # The installed pynvml, with the driver's answers for one card.
@@ -54,7 +54,7 @@ def test_without_a_gpu_it_fails_and_says_so(monkeypatch):
 def test_every_pair_can_be_planned_on_one_card(monkeypatch, suite):
     monkeypatch.setattr(Interpreter, "has_cuda", True)
     request = build_launch(parse_overrides([f"+suite={suite}", "device=cuda"], multirun=False), Catalog(HERE / "conf"))
-    plan = build_plan(request, Machine(cores=16, memory=128 * 2**30, gpus=(H100,)), fetch_weights=False)
+    plan = plan_on(Machine(cores=16, memory=128 * 2**30, gpus=(H100,)), request, fetch_weights=False)
     assert len(plan.pairs) == len(plan.points) > 1
 
 

@@ -20,10 +20,9 @@ from orchestrator.config.suite import build_suite
 from orchestrator.errors import UsageError
 from orchestrator.history.night_store import Series
 from orchestrator.history.trend import check_costs, missed_between
-from orchestrator.plan.build import build_plan
 from orchestrator.plan.spec import Refused
 from orchestrator.record.night import Night, PairNight
-from tests.support import LAPTOP, LAUNCH, ROOT, SCRIPTS, Launch, check, command, setting, twinrun, wait_until
+from tests.support import LAPTOP, LAUNCH, ROOT, SCRIPTS, Launch, check, command, plan_on, setting, twinrun, wait_until
 
 SUITE = """
 overrides:
@@ -227,7 +226,7 @@ def test_a_suite_is_one_plan_in_which_the_command_line_wins(tmp_path):
         "  grid: {candidate.parallelism.cp: [2, 3]}\r\n  known_failure: {reason: x, quantity: loss, pairs: cp=2}\r\n"
     )
     text += "- {name: broken, grid: {candidate.parallelism.tp: [3, 5]}}"
-    plan = build_plan(suite(tmp_path, text, "train.steps=2"), LAPTOP, fetch_weights=False)
+    plan = plan_on(LAPTOP, suite(tmp_path, text, "train.steps=2"), fetch_weights=False)
     assert [point.name for point in plan.points] == [
         "tp_equivalence",
         "cp_equivalence/cp=2",
@@ -262,7 +261,7 @@ def test_a_mistake_in_a_suite_is_named(tmp_path, text, message):
 @pytest.mark.parametrize("name", ["smoke", "nightly"])
 def test_every_entry_of_a_shipped_suite_can_run(name):
     request = build_suite(parse_overrides([f"+suite={name}"], multirun=False), Catalog())
-    points = build_plan(request, LAPTOP, fetch_weights=False).points
+    points = plan_on(LAPTOP, request, fetch_weights=False).points
     assert not [point.reason for point in points if isinstance(point, Refused) and point.verdict == "error"]
 
 

@@ -9,7 +9,7 @@ from benchmarks.memory.cases import small_overrides
 from benchmarks.memory.measured import PEAK
 from benchmarks.pairs import launch_pairs
 from orchestrator.config.overrides import format_value
-from orchestrator.plan.footprint import estimate_run
+from orchestrator.memory.footprint import estimate_run
 from orchestrator.plan.spec import Pair
 from orchestrator.record import files
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 
 from orchestrator.commands.conclusion import Conclusion
-from orchestrator.commands.plan import as_requested, plan_only
+from orchestrator.commands.plan import as_requested
 from orchestrator.config.schema import Request
 from orchestrator.engine.evaluate import evaluate
 from orchestrator.engine.result import Result
@@ -15,8 +15,6 @@ from orchestrator.history.goldens import Goldens
 from orchestrator.plan.spec import Plan
 from orchestrator.report.progress import ConsoleProgress
 from orchestrator.store.folder import write_plan
-
-__all__ = ["launch", "plan_only"]
 
 
 class _Launch(Conclusion):

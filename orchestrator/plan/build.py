@@ -13,7 +13,6 @@ from orchestrator.plan import differences
 from orchestrator.plan.cuda_shapes import cuda_impossibilities, default_seq_len
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
-from orchestrator.plan.machine import Machine
 from orchestrator.plan.names import Names, candidate_label, label
 from orchestrator.plan.placement import Placement, Refusal
 from orchestrator.plan.rules import impossibilities, needs_cuda
@@ -206,16 +205,6 @@ def _check_known_failures(request: Request) -> None:
     for (_, pattern), found in labels.items():
         if not any(fnmatch.fnmatchcase(name, pattern) for name in found):
             raise UsageError(f"known_failure.pairs={pattern} matches no point of the grid, such as {found[0]!r}.")
-
-
-def build_plan(request: Request, machine: Machine, *, fetch_weights: bool) -> Plan:
-    """`plan_request` for a given machine, under its earlier name."""
-    from orchestrator.launchers.registry import launcher_for
-
-    launcher = launcher_for(request.config.launcher)
-    if launcher.hardware:
-        vars(launcher)["hardware"] = machine
-    return plan_request(request, launcher, fetch_weights=fetch_weights)
 
 
 def plan_request(request: Request, placement: Placement, *, fetch_weights: bool) -> Plan:

@@ -12,7 +12,7 @@ from orchestrator.config.side import Side
 from orchestrator.plan.layout import segments
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record.spec import RecordedSpec
-from orchestrator.secrets import HIDDEN
+from orchestrator.secrets import ARGUMENT_VARIABLES, HIDDEN
 
 Settings = dict[str, Any]  # as in a run's spec.json
 Differences = dict[str, tuple[Any, Any]]
@@ -46,11 +46,15 @@ def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
 
 def recorded_differences(baseline: Settings, candidate: Settings) -> Differences:
     ours, theirs = _keys(baseline), _keys(candidate)
-    return {
-        key: (HIDDEN, HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
-        for key in ours | theirs
-        if ours.get(key) != theirs.get(key) and not _TRANSLATED.fullmatch(key)
-    }
+    found: Differences = {}
+    for key in ours | theirs:
+        if ours.get(key) == theirs.get(key) or _TRANSLATED.fullmatch(key):
+            continue
+        if key.startswith(f"env.{ARGUMENT_VARIABLES}"):  # a credential that was moved out of the arguments
+            found["recipe.args"] = ours["recipe.args"], theirs["recipe.args"]
+        else:
+            found[key] = (HIDDEN, HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
+    return found
 
 
 def default_level(differing: Differences, baseline: RecordedSpec, candidate: RecordedSpec) -> Level:

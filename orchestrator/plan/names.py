@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.config import trees
 from orchestrator.plan.differences import Differences
-from orchestrator.secrets import ARGUMENT_VARIABLES
 
 _MOST_KEYS = 4
 
@@ -37,7 +36,7 @@ def candidate_label(differing: Differences) -> str:
     shown = list(differing)
     if {"parallelism.cp", "parallelism.dp_shard"} & differing.keys():
         shown = [key for key in shown if key != "fsdp.version"]
-    shown = [key for key in shown if not key.startswith(("accelerate_config.", f"env.{ARGUMENT_VARIABLES}"))] or shown
+    shown = [key for key in shown if not key.startswith("accelerate_config.")] or shown
     more = ",..." if len(shown) > _MOST_KEYS else ""
     return label({key: differing[key][1] for key in shown[:_MOST_KEYS]}) + more
 

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
 from orchestrator.engine.result import Given, PairResult, Past, Result
-from orchestrator.plan.footprint import rank_memory
+from orchestrator.memory.footprint import rank_memory
 from orchestrator.plan.spec import Pair, PlannedRun
 from orchestrator.record import files
 

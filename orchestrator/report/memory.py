@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from orchestrator.config.schema import Estimating
+from orchestrator.memory.accounting import Answer, Question
 from orchestrator.memory.estimate import KINDS, Stage
+from orchestrator.memory.search import Found
 from orchestrator.memory.shape import Shape
-from orchestrator.plan.accounting import Answer, Question
-from orchestrator.plan.search import Found
 from orchestrator.report.console import print_rows, size
 from orchestrator.wording import plural
 

@@ -64,7 +64,7 @@ def _is_json(line: str) -> bool:
 def _documents(path: Path) -> Iterator[dict[str, Any]]:
     as_json: bool | None = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or None
     for number, line in enumerate(read_lines(path), start=1):
-        if not (line := line.strip().lstrip("\ufeff")):
+        if not (line := line.strip()):
             continue
         as_json = _is_json(line) if as_json is None else as_json
         try:
