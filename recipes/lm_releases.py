@@ -15,7 +15,14 @@ else:
     from transformers import PretrainedConfig as PreTrainedConfig
     from transformers.modeling_utils import no_init_weights
 
-__all__ = ["DTYPE_ARGUMENT", "PreTrainedConfig", "has_distributed_option", "no_init_weights", "tied_weights"]
+__all__ = [
+    "DTYPE_ARGUMENT",
+    "PreTrainedConfig",
+    "has_distributed_option",
+    "log_losses_unrounded",
+    "no_init_weights",
+    "tied_weights",
+]
 
 DTYPE_ARGUMENT = "dtype" if _RELEASE >= (4, 56) else "torch_dtype"
 
@@ -27,6 +34,13 @@ def has_distributed_option(name: str) -> bool:
     from transformers.distributed import DistributedConfig
 
     return name in {field.name for field in dataclasses.fields(DistributedConfig)}
+
+
+def log_losses_unrounded() -> None:
+    """Stops an older Trainer from rounding its logged losses to four places, which is far coarser than fp32."""
+    import transformers.trainer
+
+    transformers.trainer.round = lambda number, digits=None: number if digits else round(number)
 
 
 def tied_weights(model: Any) -> dict[str, str]:

@@ -11,7 +11,7 @@ import torch
 from job import Job, begin
 from lm_data import build_rows
 from lm_model import empty_model, fill_shards, load_model, mapped_weights
-from lm_releases import has_distributed_option
+from lm_releases import has_distributed_option, log_losses_unrounded
 from seal import refuse_to_save_over, seal, verify
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -131,6 +131,7 @@ class SkippedSteps(TrainerCallback):
 
 def build_trainer(job: Job) -> Trainer:
     settings, side = job.settings, job.settings["side"]
+    log_losses_unrounded()
     arguments = training_arguments(job)
     sharded_later = settings["accelerate_fsdp"] and side["fsdp"]["version"] == 2 and settings["world_size"] > 1
     empty = bool(sharded_later and settings["model"]["folder"])
