@@ -15,7 +15,7 @@ from orchestrator.config.overrides import format_value, parse_overrides
 from orchestrator.config.request import build_request
 from orchestrator.launchers.local.launcher import LocalLauncher
 from orchestrator.launchers.registry import launcher_for
-from orchestrator.plan.build import plan_request
+from orchestrator.plan.build import build_plan
 from orchestrator.plan.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,7 +36,7 @@ def plan_on(machine, request, fetch_weights=True):
     launcher = launcher_for(request.config.launcher)
     if machine and isinstance(launcher, LocalLauncher):
         launcher.hardware = machine
-    return plan_request(request, launcher, fetch_weights=fetch_weights)
+    return build_plan(request, launcher, fetch_weights=fetch_weights)
 
 
 def plan_for(*overrides, machine=LAPTOP, config_dir=None):

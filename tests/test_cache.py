@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import paths
 from orchestrator.config.overrides import format_value
-from orchestrator.plan.machine import Gpu
+from orchestrator.plan.gpus import Gpu
 from orchestrator.record.run import BadRecord, Run, open_run, seal
 from orchestrator.store import keys as keys_module
 from orchestrator.store.cache import Cache

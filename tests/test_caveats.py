@@ -8,7 +8,7 @@ import pytest
 from orchestrator import Report
 from orchestrator.checks.verdict import Judgement, Sensitivity
 from orchestrator.cli import main
-from orchestrator.config.schema import Launcher
+from orchestrator.config.schema import LauncherConfig
 from orchestrator.engine.result import Given, PairResult, Result
 from orchestrator.plan.spec import Plan
 from orchestrator.report.console import make_console
@@ -38,7 +38,7 @@ def test_every_report_says_what_a_pass_does_not_show(tmp_path, capsys, others):
         PairResult(Given(f"pair {number}", {"dir": "a"}, {"dir": "b"}, "twinrun"), judgement)
         for number, judgement in enumerate([*others, IGNORED])
     ]
-    plan = Plan(name="mine", program=("twinrun",), launcher=Launcher(), points=(), runs=())
+    plan = Plan(name="mine", program=("twinrun",), launcher=LauncherConfig(), points=(), runs=())
     publish(result := Result(plan=plan, folder=tmp_path, pairs=pairs, outcomes={}, seconds=1.0))
     show_result(make_console(), result)
     texts = {name: (tmp_path / name).read_text() for name in ("junit.xml", "summary.md", "report.html")}

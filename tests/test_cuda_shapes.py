@@ -15,8 +15,9 @@ from orchestrator.config.overrides import parse_overrides
 from orchestrator.config.suite import build_suite
 from orchestrator.errors import UsageError
 from orchestrator.launchers.faults import find_fault
+from orchestrator.plan.gpus import Gpu
 from orchestrator.plan.inputs.interpreter import Interpreter
-from orchestrator.plan.machine import Gpu, Machine
+from orchestrator.plan.machine import Machine
 from orchestrator.record import files
 from orchestrator.worker import kernel_facts
 from orchestrator.worker.controls.kernels import control_kernels

@@ -15,9 +15,10 @@ from orchestrator.errors import UsageError
 from orchestrator.memory.families import FAMILIES, read_shape
 from orchestrator.memory.footprint import estimate_run, host_memory, rank_memory
 from orchestrator.memory.megatron import Megatron, estimate_megatron
+from orchestrator.plan.gpus import Gpu
 from orchestrator.plan.inputs.architecture import find_architecture
 from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
-from orchestrator.plan.machine import Gpu, Machine
+from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import Refused
 from tests.support import LAUNCH, plan_for, setting
 

@@ -10,8 +10,9 @@ from orchestrator.cli import main
 from orchestrator.errors import UsageError
 from orchestrator.launchers.slurm.batches import group
 from orchestrator.plan.accelerate_config import accelerate_config
+from orchestrator.plan.gpus import Gpu
 from orchestrator.plan.inputs.interpreter import Interpreter
-from orchestrator.plan.machine import Gpu, Machine
+from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import Refused
 from tests.support import LAUNCH, plan_for, setting
 

@@ -7,8 +7,9 @@ import pytest
 from orchestrator.launchers.faults import exits_in_log
 from orchestrator.launchers.local.resources import Resources
 from orchestrator.memory.footprint import host_memory
+from orchestrator.plan.gpus import Gpu
 from orchestrator.plan.inputs.interpreter import Interpreter
-from orchestrator.plan.machine import Gpu, Machine
+from orchestrator.plan.machine import Machine
 from tests.support import SCRIPTS, plan_for, setting, twinrun
 
 LAYOUTS = "candidate.parallelism={dp_replicate:2},{dp_shard:2},{tp:2},{cp:2}"

@@ -20,7 +20,7 @@ from orchestrator.config.overrides import parse_overrides
 from orchestrator.config.request import build_request
 from orchestrator.launchers.registry import launcher_for
 from orchestrator.memory.footprint import estimate_run
-from orchestrator.plan.build import plan_request
+from orchestrator.plan.build import build_plan
 
 _SHARED = ["recipe=loop", "device=cpu", "estimate.refuse=false", "candidate.env.SIDE=2"]
 
@@ -52,7 +52,7 @@ def _measure(settings: dict[str, Any]) -> int:
 
 def main() -> None:
     request = build_request(parse_overrides([*sys.argv[1:], *_SHARED], multirun=False), Catalog())
-    spec = plan_request(request, launcher_for(request.config.launcher), fetch_weights=False).pairs[0].baseline.spec
+    spec = build_plan(request, launcher_for(request.config.launcher), fetch_weights=False).pairs[0].baseline.spec
     print(json.dumps([estimate_run(spec).peak, _measure(spec.settings)]))
 
 

@@ -8,7 +8,7 @@ from orchestrator.config.schema import Request
 from orchestrator.history import nights
 from orchestrator.history.goldens import Goldens
 from orchestrator.launchers.registry import launcher_for
-from orchestrator.plan.build import plan_request
+from orchestrator.plan.build import build_plan
 from orchestrator.plan.spec import Plan
 from orchestrator.report.plan_view import show_plan
 from orchestrator.store import output
@@ -26,7 +26,7 @@ def as_requested(plan: Plan, request: Request) -> Plan:
 
 def plan_only(request: Request, console: Console) -> None:
     launcher = launcher_for(request.config.launcher)
-    plan = as_requested(plan_request(request, launcher, fetch_weights=False), request)
+    plan = as_requested(build_plan(request, launcher, fetch_weights=False), request)
     folder = choose_folder(request)
     with output.claim(folder, None):
         write_plan(request, plan, folder)

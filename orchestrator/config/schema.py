@@ -104,9 +104,6 @@ class LauncherConfig(SlurmKeys, LocalKeys, _AnyLauncherKeys):
     """The keys under `launcher`. Each launcher refuses those of the others."""
 
 
-Launcher = LauncherConfig  # its earlier name
-
-
 @dataclass(frozen=True, kw_only=True)
 class _FitKeys(Section):
     device_gb: Positive | None = None

@@ -13,7 +13,7 @@ from orchestrator.engine.threads import one_thread
 from orchestrator.errors import UsageError
 from orchestrator.launchers import Launcher
 from orchestrator.launchers.registry import launcher_for
-from orchestrator.plan.build import plan_request
+from orchestrator.plan.build import build_plan
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import Plan
 from orchestrator.plan.stored import load_plan, save_plan
@@ -75,7 +75,7 @@ def evaluate(
     began, config = time.monotonic(), points[0].config
     launcher = launcher_for(config.launcher)
     request = Request(name="run", points=tuple(points), document={})
-    plan = hooks.amend(plan_request(request, launcher, fetch_weights=True))
+    plan = hooks.amend(build_plan(request, launcher, fetch_weights=True))
     launcher.check(plan)
     with hooks.folder(plan, folder) as folder:
         fingerprints = Keys(launcher.hardware or _UNKNOWN_HARDWARE)

@@ -207,7 +207,7 @@ def _check_known_failures(request: Request) -> None:
             raise UsageError(f"known_failure.pairs={pattern} matches no point of the grid, such as {found[0]!r}.")
 
 
-def plan_request(request: Request, placement: Placement, *, fetch_weights: bool) -> Plan:
+def build_plan(request: Request, placement: Placement, *, fetch_weights: bool) -> Plan:
     for point in request.points:
         for group in (EstimateCommandKeys, MegatronKeys):
             if keys := changed_keys(point.config.estimate, group):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from orchestrator import paths
 from orchestrator.config import trees
-from orchestrator.config.schema import Checks, Golden, History, KnownFailure, Launcher, Level
+from orchestrator.config.schema import Checks, Golden, History, KnownFailure, LauncherConfig, Level
 from orchestrator.config.side import Side
 from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.inputs.documents import Documents
@@ -195,7 +195,7 @@ class LaunchMetadata:
 class Plan:
     name: str
     program: tuple[str, ...]
-    launcher: Launcher
+    launcher: LauncherConfig
     points: tuple[Pair | Refused, ...]
     runs: tuple[PlannedRun, ...]
     metadata: LaunchMetadata = dataclasses.field(default_factory=LaunchMetadata)
