@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from orchestrator.errors import UsageError
 from orchestrator.history.golden_file import golden_config
 from orchestrator.plan.inputs.reader import InputReader
-from tests.support import ROOT, plan_for, request_for, setting
+from tests.support import LAPTOP, ROOT, plan_for, plan_on, request_for, setting
 
 sys.path.insert(0, str(ROOT / "recipes"))
 import lm_model
@@ -168,6 +168,8 @@ def test_a_note_says_that_a_models_own_code_is_not_run(tmp_path):
     sides = (request_for(CP, *own).points[0].baseline for own in ([setting("model.path", tmp_path)], []))
     remote, plain = (InputReader(fetch_weights=False).read(side, frozenset()).notes for side in sides)
     assert ("code.Mine" in remote[0], plain) == (True, [])
+    (pair,) = plan_on(LAPTOP, request_for(CP, setting("model.path", tmp_path)), fetch_weights=False).pairs
+    assert remote[0] in pair.notes
 
 
 def test_the_recipes_read_the_shards_that_the_index_names(tmp_path):

@@ -10,14 +10,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.integrations import sdpa_attention
 
 from orchestrator.errors import UsageError
 from orchestrator.plan.command import run_variables
+from orchestrator.record.observed import ModelFacts
+from orchestrator.worker.adapters.dtensor import DTensors
 from orchestrator.worker.cpu_bridge import ring_attention_on_cpu
+from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.patches import find
 from orchestrator.worker.patches.ring_attention import MODULE
 from tests.support import ROOT, plan_for
@@ -62,6 +67,17 @@ def ring_of_two():
     dist.destroy_process_group()
     handlers.clear()
     handlers.update(before)
+
+
+@pytest.mark.parametrize(("axis", "wanted"), [("tp", (2, 1)), ("fsdp", (1, 2))])
+def test_a_mesh_with_no_names_is_fsdps_only_if_fsdp_holds_the_model(ring_of_two, axis, wanted):
+    model, facts = torch.nn.Sequential(torch.nn.Linear(4, 4)), ModelFacts()
+    if axis == "tp":
+        parallelize_module(model, ring_of_two, {"0": ColwiseParallel()})
+    else:
+        fully_shard(model, mesh=ring_of_two)
+    DTensors().describe(ModelView(model, {}), facts)
+    assert (facts.tp, facts.shard) == wanted
 
 
 @pytest.mark.parametrize("recipe", ["trainer", "loop"])

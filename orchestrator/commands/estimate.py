@@ -25,10 +25,10 @@ FILE = "estimate.json"
 def _question(point: Point, side: Side, stated: frozenset[str]) -> Question:
     model = side.model
     if not side.is_script:  # an architecture that transformers lacks is not covered either
-        check_family(
-            (read_config(find_model_folder(model.path, weights=False)) if model.path else model.config)
-            | model.overrides
+        stored = (
+            read_config(find_model_folder(model.path, model.revision, weights=False)) if model.path else model.config
         )
+        check_family(stored | model.overrides)
     inputs = InputReader(fetch_weights=False).read(side, stated)
     spec = RunSpec(
         side=dataclasses.replace(inputs.side, fsdp=side.fsdp),  # which a search fills in for each layout

@@ -152,6 +152,7 @@ class _Planner:
             if ours.previous or theirs.previous:
                 raise Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
             ours = dataclasses.replace(ours, saves_weights=True)
+        notes += dict.fromkeys(note for inputs in sides for note in inputs.notes)
         notes += _script_notes(ours, theirs)
         if reason := self._placement.misfit(ours, theirs, point.config.estimate):
             raise Refusal("error", reason)

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record.observed import ModelFacts
@@ -13,20 +14,22 @@ if TYPE_CHECKING:
     from orchestrator.worker.model_view import ModelView
 
 
-def _mesh_axes(parameter: torch.Tensor) -> list[tuple[str, int, Any]]:
+def _mesh_axes(parameter: torch.Tensor, unnamed: str) -> list[tuple[str, int, Any]]:
     """The name, the size and the placement of each axis of the parameter's mesh."""
     if not isinstance(parameter, DTensor):
         return []
     mesh = parameter.device_mesh
-    return list(zip(mesh.mesh_dim_names or ("fsdp",) * mesh.ndim, mesh.shape, parameter.placements, strict=True))
+    return list(zip(mesh.mesh_dim_names or (unnamed,) * mesh.ndim, mesh.shape, parameter.placements, strict=True))
 
 
 class DTensors(Adapter):
     def describe(self, model: "ModelView", facts: ModelFacts) -> None:
         placements: Counter[str] = Counter()
         tp_modules = set()
+        # FSDP2's default mesh has no names, and neither has the one that some releases of transformers make for tp.
+        unnamed = "fsdp" if any(isinstance(module, FSDPModule) for module in model.root.modules()) else "tp"
         for name, parameter in model.parameters.items():
-            axes = _mesh_axes(parameter.holder)
+            axes = _mesh_axes(parameter.holder, unnamed)
             placements[", ".join(f"{axis}={placement}" for axis, _, placement in axes) or "whole"] += 1
             for axis, size, placement in axes:
                 facts.mesh[axis] = size
