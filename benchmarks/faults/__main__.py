@@ -1,85 +1,100 @@
-"""python -m benchmarks.faults [--seeds 1000 1001 1002] [--smollm] [KEY=VALUE ...]
+"""python -m benchmarks.faults [KEY=VALUE ...] [--only PART] [--match TEXT] [--seeds N ...] [--smollm]
 
-Exits 1 if twinrun misses a fault that it should catch, raises a false alarm, or gives no verdict.
+Exits 1 if twinrun misses a fault, places too few, raises a false alarm, gives no verdict, or passes weakly in fp32.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
-from benchmarks.faults.cases import ARCHITECTURES, FAULTS, LAYOUTS, SMOLLM, TRAINING
-from benchmarks.faults.score import RULES, Scored, broke_its_promise, by_twinrun, scored_pairs
+from benchmarks.faults import tally
+from benchmarks.faults.cases import Case, fault_cases, long_correct_cases, recipe_cases, smollm_cases
+from benchmarks.faults.score import Outcome, twinrun_outcomes, usual_outcomes
+from benchmarks.faults.script_cases import script_cases
 from benchmarks.pairs import launch_pairs
+from orchestrator.config.overrides import format_override
+from orchestrator.engine.result import Result
+from orchestrator.store import output
 
-PRECISIONS = ("fp32", "bf16")
-
-
-def _cases(seeds: list[int], smollm: bool) -> dict[str, Sequence[str]]:
-    cases: dict[str, Sequence[str]] = {}
-    for precision in PRECISIONS:
-        for fault in FAULTS:
-            cases[f"{precision} fault {fault.name}"] = [
-                *fault.overrides,
-                f"train.precision={precision}",
-                f"train.seed={seeds[0]}",
-            ]
-        for seed in seeds:
-            shared = f"train.precision={precision}", f"train.seed={seed}", *TRAINING[seed % len(TRAINING)]
-            for model, built in ARCHITECTURES.items():
-                for layout, laid_out in LAYOUTS.items():
-                    cases[f"{precision} correct {model} {layout} {seed}"] = [*built, *laid_out, *shared]
-    return cases | {name: [*lines, f"train.seed={seeds[0]}"] for name, lines in SMOLLM.items() if smollm}
+PARTS = ("faults", "late", "recipes", "scripts")
+DEFAULT, WITHOUT_CONTROLS = "twinrun", "twinrun, controls off"
+_CONTROLS_OFF = ("controls.fp32=false", "controls.rewind=false")
+_OUTPUT_DIR = "output_dir="
 
 
-def _print_table(pairs: dict[str, Scored]) -> None:
-    print("\n| precision | rule | faults caught | placed at the right step and quantity | false alarms |")
-    print("|---|---|---|---|---|")
-    for precision in PRECISIONS:
-        correct = [pair for name, pair in pairs.items() if name.startswith(f"{precision} correct")]
-        for name, rule in RULES.items():
-            alarms = {fault: rule(pairs[f"{precision} fault {fault.name}"]) for fault in FAULTS}
-            caught = sum(alarm is not None for alarm in alarms.values())
-            placed = sum(alarm == (fault.step, fault.quantity) for fault, alarm in alarms.items())
-            false = sum(rule(pair) is not None for pair in correct)
-            print(f"| {precision} | {name} | {caught} of {len(FAULTS)} | {placed} | {false} of {len(correct)} |")
+def _launches(options: argparse.Namespace) -> Iterator[tuple[str, list[Case]]]:
+    """Each is small enough that the cache still holds its runs when they are judged again."""
+    first = options.seeds[0]
+    if "faults" in options.only:
+        yield "faults", list(fault_cases(first, late=False))
+    if "late" in options.only:
+        yield "late", [*fault_cases(first, late=True), *long_correct_cases(first)]
+    for seed in options.seeds:
+        if "recipes" in options.only:
+            yield f"recipes-{seed}", list(recipe_cases(seed))
+        if "scripts" in options.only:
+            yield f"scripts-{seed}", list(script_cases(seed))
+    if options.smollm:
+        yield "smollm", list(smollm_cases(first))
 
 
-def _problems(pairs: dict[str, Scored]) -> list[str]:
-    problems = []
-    for name, pair in pairs.items():
-        if " correct " in name and by_twinrun(pair):
-            problems.append(f"false alarm: {name}: {pair.judgement.reason}")
-        elif " fault " in name and not by_twinrun(pair):
-            in_fp32 = pairs[name.replace("bf16", "fp32", 1)]
-            if pair is in_fp32 or broke_its_promise(pair, in_fp32):
-                problems.append(f"missed: {name}: {pair.judgement.reason}")
-            else:
-                size = float(in_fp32.gradient_errors(zeros_too=False).max())
-                print(f"below the stated sensitivity: {name}, whose worst gradient error is {size:.1e}")
-    return problems
+def _launch(cases: dict[str, Case], folder: Path, overrides: list[str]) -> Result:
+    shared = ["cache=true", *overrides, format_override("output_dir", str(folder))]
+    return launch_pairs("faults", {name: case.overrides for name, case in cases.items()}, shared)
+
+
+def _outcomes(cases: dict[str, Case], folder: Path, overrides: list[str], *, compare: bool) -> Iterator[Outcome]:
+    yield from twinrun_outcomes(DEFAULT, cases, _launch(cases, folder, overrides))
+    if compare:
+        result = _launch(cases, folder.with_name(f"{folder.name}-controls-off"), [*overrides, *_CONTROLS_OFF])
+        yield from twinrun_outcomes(WITHOUT_CONTROLS, cases, result)
+        yield from usual_outcomes(cases, result)
+
+
+def _measure(launches: dict[str, dict[str, Case]], options: argparse.Namespace) -> list[Outcome]:
+    """Every launch gets a folder of its own, under the one `output_dir`."""
+    given = [line.removeprefix(_OUTPUT_DIR) for line in options.overrides if line.startswith(_OUTPUT_DIR)]
+    overrides = [line for line in options.overrides if not line.startswith(_OUTPUT_DIR)]
+    folder = Path(given[-1]) if given else output.new_folder(output.OUTPUTS / "faults")
+    outcomes: list[Outcome] = []
+    for name, cases in launches.items():
+        outcomes += _outcomes(cases, folder / name, overrides, compare=not options.no_comparison)
+    return outcomes
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may be given again")
+    parser.add_argument("--match", default="", metavar="TEXT", help="run the pairs whose names hold this text")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[2000, 2001, 2002], help="the limits were set on seeds below 100"
+    )
+    parser.add_argument("--smollm", action="store_true", help="add four correct pairs on SmolLM-135M")
+    parser.add_argument("--no-comparison", action="store_true", help="judge with the default settings alone")
+    parser.add_argument("--list", action="store_true", help="print the names of the pairs, and run nothing")
+    parser.add_argument("overrides", nargs="*", help="for every pair, such as device=cuda")
+    return parser
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument(
-        "--seeds", type=int, nargs="+", default=[1000, 1001, 1002], help="the limits were set on seeds below 100"
-    )
-    parser.add_argument("--smollm", action="store_true", help="add four correct pairs on SmolLM-135M")
-    parser.add_argument("overrides", nargs="*", help="for every pair, such as device=cuda")
+    parser = _parser()
     options = parser.parse_intermixed_args()
-    result = launch_pairs("faults", _cases(options.seeds, options.smollm), options.overrides)
-    problems = [
-        f"no verdict: {pair.point.name}: {pair.judgement.reason}"
-        for pair in result.pairs
-        if pair.judgement.verdict == "error"
-    ]
+    options.only = options.only or PARTS
+    launches = {}
+    for name, cases in _launches(options):
+        if matching := {case.name: case for case in cases if options.match in case.name}:
+            launches[name] = matching
+    if not launches:
+        parser.error(f"no pair's name holds {options.match!r}. --list alone prints them all")
+    if options.list:
+        print("\n".join(name for cases in launches.values() for name in cases))
+        return 0
+    outcomes = _measure(launches, options)
+    by_default = [outcome for outcome in outcomes if outcome.rule == DEFAULT]
+    problems = list(tally.problems(by_default))
+    print("", tally.table(outcomes), "", *tally.misplaced(by_default), *problems, sep="\n")
     if not problems:
-        pairs = scored_pairs(result)
-        _print_table(pairs)
-        print()
-        for name in SMOLLM if options.smollm else ():
-            print(f"{name}: {pairs[name].judgement.verdict}. {pairs[name].judgement.reason}")
-        problems = _problems(pairs)
-    print("\n".join(problems) or "No false alarm, and no fault missed above the stated sensitivity.")
+        print("No fault missed, no false alarm, and no weak pass in fp32.")
     return 1 if problems else 0
 
 

@@ -60,6 +60,42 @@ def last_layer(trainer: Trainer) -> Any:
     return trainer.model.model.layers[-1]
 
 
+def from_step(trainer: Trainer, first: int) -> bool:
+    return bool(trainer.state.global_step + 1 >= first)
+
+
+def scale_one_gradient(trainer: Trainer, factor: float, first_step: int) -> None:
+    def scale() -> None:
+        if from_step(trainer, first_step):
+            last_layer(trainer).mlp.gate_proj.weight.grad.mul_(factor)
+
+    before_clipping(trainer, scale)
+
+
+def before_step(trainer: Trainer, number: int, action: Callable[[], Any]) -> None:
+    on(trainer, "on_step_begin", lambda: trainer.state.global_step + 1 == number and action())
+
+
+def set_in_optimizer(trainer: Trainer, **settings: Any) -> None:
+    on(trainer, "on_train_begin", lambda: [group.update(settings) for group in trainer.optimizer.param_groups])
+
+
+def compute_dtype(trainer: Trainer) -> torch.dtype:
+    """A fault that casts to this type is none in fp32."""
+    return torch.bfloat16 if trainer.args.bf16 else torch.float32
+
+
+def replace_log_softmax(trainer: Trainer, log_softmax: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """The loss of each token is computed in the compute type. Their sum stays in fp32."""
+
+    def loss(logits: torch.Tensor, labels: torch.Tensor, num_items_in_batch: Any, **kwargs: Any) -> torch.Tensor:
+        with torch.autocast(logits.device.type, enabled=False):
+            scores = log_softmax(logits[:, :-1].flatten(0, 1).to(compute_dtype(trainer))).float()
+        return torch.nn.functional.nll_loss(scores, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+    trainer.model.loss_function = loss
+
+
 @fault
 def each_rank_seeds_its_own_weights(trainer: Trainer) -> None:
     if dist.get_rank():
@@ -254,11 +290,7 @@ def gradients_not_zeroed(trainer: Trainer) -> None:
 
 @fault
 def one_gradient_drifts_late(trainer: Trainer) -> None:
-    def drift() -> None:
-        if trainer.state.global_step >= 5:
-            last_layer(trainer).mlp.gate_proj.weight.grad.mul_(1.01)
-
-    before_clipping(trainer, drift)
+    scale_one_gradient(trainer, 1.01, first_step=6)
 
 
 @fault
@@ -292,6 +324,135 @@ def scheduler_steps_once_per_rank(trainer: Trainer) -> None:
 @fault
 def moments_lost_late(trainer: Trainer) -> None:
     on(trainer, "on_step_end", lambda: trainer.state.global_step == 4 and trainer.optimizer.state.clear())
+
+
+@fault
+def weight_decay_lost(trainer: Trainer) -> None:
+    set_in_optimizer(trainer, weight_decay=0.0)
+
+
+@fault
+def faint_decay_on_norms(trainer: Trainer) -> None:
+    set_in_optimizer(trainer, weight_decay=trainer.args.weight_decay)
+
+
+@fault
+def weight_decay_added_to_the_gradient(trainer: Trainer) -> None:
+    trainer.optimizer_cls_and_kwargs = torch.optim.Adam, {"lr": trainer.args.learning_rate}
+
+
+@fault
+def wrong_epsilon(trainer: Trainer) -> None:
+    set_in_optimizer(trainer, eps=1e-6)
+
+
+@fault
+def wrong_beta1(trainer: Trainer) -> None:
+    set_in_optimizer(trainer, betas=(0.95, 0.999))
+
+
+@fault
+def wrong_beta2(trainer: Trainer) -> None:
+    set_in_optimizer(trainer, betas=(0.9, 0.99))
+
+
+@fault
+def bias_correction_one_step_ahead(trainer: Trainer) -> None:
+    before_step(trainer, 5, lambda: [state["step"].add_(1) for state in trainer.optimizer.state.values()])
+
+
+@fault
+def master_weights_lost(trainer: Trainer) -> None:
+    def keep_only_the_computed_copy(*args: Any) -> None:
+        for weight in trainer.model.parameters():
+            weight.data.copy_(weight.data.to(compute_dtype(trainer)))
+
+    trainer.create_optimizer().register_step_post_hook(keep_only_the_computed_copy)
+
+
+@fault
+def loss_in_low_precision(trainer: Trainer) -> None:
+    replace_log_softmax(trainer, lambda logits: logits - logits.logsumexp(1, keepdim=True))
+
+
+@fault
+def softmax_summed_in_low_precision(trainer: Trainer) -> None:
+    def with_running_sum(logits: torch.Tensor) -> torch.Tensor:
+        total = functools.reduce(torch.add, logits.exp().unbind(1))
+        return logits.float() - total.float().log()[:, None]
+
+    replace_log_softmax(trainer, with_running_sum)
+
+
+@fault
+def rotary_positions_in_low_precision(trainer: Trainer) -> None:
+    def cast(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | {"position_ids": kwargs["position_ids"].to(compute_dtype(trainer))}
+
+    trainer.model.model.rotary_emb.register_forward_pre_hook(cast, with_kwargs=True)
+
+
+@fault
+def rotary_frequencies_in_low_precision(trainer: Trainer) -> None:
+    trainer.model.model.rotary_emb.to(compute_dtype(trainer))
+
+
+@fault
+def one_gradient_negated(trainer: Trainer) -> None:
+    scale_one_gradient(trainer, -1.0, first_step=2)
+
+
+@fault
+def one_gradient_lost(trainer: Trainer) -> None:
+    scale_one_gradient(trainer, 0.0, first_step=2)
+
+
+@fault
+def one_gradient_left_scaled(trainer: Trainer) -> None:
+    scale_one_gradient(trainer, 2.0, first_step=1)
+
+
+@fault
+def one_tensor_not_updated(trainer: Trainer) -> None:
+    weight, optimizer = last_layer(trainer).mlp.gate_proj.weight, trainer.create_optimizer()
+    initial = weight.detach().clone()
+    optimizer.register_step_post_hook(lambda *_: weight.data.copy_(initial))
+
+
+@fault
+def fp8_scale_saturates(trainer: Trainer) -> None:
+    from torchao.float8 import float8_utils
+
+    around(float8_utils, "amax_to_scale", lambda scale, *args, **kwargs: 4 * scale(*args, **kwargs))
+
+
+@fault
+def row_dropped_from_step_120(trainer: Trainer) -> None:
+    """Inside the model, where the batch's hash does not show it."""
+
+    def drop(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        labels = kwargs["labels"].clone()
+        if from_step(trainer, 120) and trainer.accelerator.sync_gradients:
+            labels[-1] = -100
+        return args, kwargs | {"labels": labels}
+
+    trainer.model.register_forward_pre_hook(drop, with_kwargs=True)
+
+
+@fault
+def one_moment_reset_at_step_120(trainer: Trainer) -> None:
+    weight = last_layer(trainer).mlp.gate_proj.weight
+    before_step(trainer, 120, lambda: trainer.optimizer.state[weight]["exp_avg"].zero_())
+
+
+@fault
+def one_gradient_5_percent_off_from_step_120(trainer: Trainer) -> None:
+    scale_one_gradient(trainer, 1.05, first_step=120)
+
+
+@fault
+def one_gradient_1_percent_off_from_step_900(trainer: Trainer) -> None:
+    scale_one_gradient(trainer, 1.01, first_step=900)
 
 
 def _planted(plant: Callable[[Any], None], build: Callable[..., Trainer], *args: Any) -> Trainer:

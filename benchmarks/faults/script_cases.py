@@ -1,0 +1,69 @@
+"""The correct pairs of `networks.py`. All candidates of one network and training share a baseline."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.faults.cases import DDP, FSDP, Case
+from orchestrator.config.overrides import format_value
+
+NETWORKS = ("mlp", "pooling", "groupnorm", "lstm", "encoder-decoder")
+_CONVOLUTIONAL = ("pooling", "groupnorm")
+_TWO, _FOUR = "candidate.train.grad_accum=2", "candidate.train.grad_accum=4"
+
+# A candidate's arguments and its keys.
+_CANDIDATES = {
+    "ddp": ("--reduce ddp", DDP),
+    "ddp-accumulated": ("--reduce ddp", (*DDP, _TWO)),
+    "fsdp": ("--reduce fsdp", FSDP),
+    "fsdp-accumulated": ("--reduce fsdp", (*FSDP, _TWO)),
+    "by-hand": ("--reduce by-hand", DDP),
+    "by-hand-accumulated": ("--reduce by-hand", (*DDP, _FOUR)),
+    "accumulated-2": ("", (_TWO,)),
+    "accumulated-4": ("", (_FOUR,)),
+    "fused": ("--fused", ()),
+}
+_CHANNELS_LAST = {
+    "channels-last": ("--channels-last", ()),
+    "channels-last-ddp": ("--channels-last --reduce ddp", DDP),
+}
+
+
+@dataclass(frozen=True)
+class _Training:
+    optimizer: str
+    lr: float
+    steps: int
+    precision: str = "fp32"
+
+
+def _trainings(network: str, seed: int) -> Iterator[_Training]:
+    """Over three seeds in a row, each network has one run of 200 steps."""
+    longest = (_Training("adamw", 1e-2, 200), _Training("sgd", 1e-2, 50), _Training("adamw", 3e-3, 40))
+    yield _Training("adamw", 1e-3, 10)
+    yield _Training("adamw", 1e-2, 20)
+    yield _Training("sgd", 1e-2, 10)
+    yield longest[(seed + NETWORKS.index(network)) % len(longest)]
+    if network != "lstm":  # whose bf16 kernel only some processors have
+        yield _Training("adamw", 1e-3, 10, "bf16")
+
+
+def _pairs(network: str, training: _Training, seed: int) -> Iterator[Case]:
+    arguments = f"{network} --optimizer {training.optimizer} --lr {training.lr} --steps {training.steps} --seed {seed}"
+    arguments += " --accumulate {grad_accum}" + (" --bf16" if training.precision == "bf16" else "")
+    shared = (
+        "+experiment=script",
+        f"recipe.path={format_value(str(Path(__file__).with_name('networks.py')))}",
+        f"recipe.args={format_value(arguments)}",
+        "train.grad_accum=1",  # a baseline is another run where it is held to other keys
+    )
+    for name, (own, keys) in (_CANDIDATES | (_CHANNELS_LAST if network in _CONVOLUTIONAL else {})).items():
+        label = f"{network} {training.optimizer} lr={training.lr} steps={training.steps} {name} {seed}"
+        overrides = *shared, *keys, f"candidate.recipe.args={format_value(f'{arguments} {own}')}"
+        yield Case(label, training.precision, overrides)
+
+
+def script_cases(seed: int) -> Iterator[Case]:
+    for network in NETWORKS:
+        for training in _trainings(network, seed):
+            yield from _pairs(network, training, seed)
