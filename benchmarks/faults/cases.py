@@ -15,7 +15,12 @@ EP = ("candidate.parallelism.ep=2",)
 ACCUMULATED = ("candidate.train.grad_accum=4",)
 TIED = ("model.overrides.tie_word_embeddings=true",)
 FINE_TUNING = (*DDP, "train.lr=5e-5", "train.args.weight_decay=0.01")
-LONG_ROWS = ("candidate.train.grad_accum=2", "train.seq_len=1024", "train.global_batch=2", "train.steps=3")
+# Wide heads have many rotary frequencies, and larger weights make attention depend on position, as in a trained model.
+LONG_ROWS = (
+    *("candidate.train.grad_accum=2", "train.seq_len=1024", "train.global_batch=2", "train.steps=3"),
+    *("model.overrides.num_attention_heads=2", "model.overrides.num_key_value_heads=2"),
+    "model.overrides.initializer_range=0.15",
+)
 # Long runs train one layer on short rows, at a rate that does not fall, so that correct runs drift as far as they can.
 _LONG_RUN = (
     *("candidate.train.grad_accum=2", "model.overrides.num_hidden_layers=1", "train.seq_len=16"),

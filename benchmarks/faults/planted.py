@@ -338,7 +338,7 @@ def faint_decay_on_norms(trainer: Trainer) -> None:
 
 @fault
 def weight_decay_added_to_the_gradient(trainer: Trainer) -> None:
-    trainer.optimizer_cls_and_kwargs = torch.optim.Adam, {"lr": trainer.args.learning_rate}
+    set_in_optimizer(trainer, decoupled_weight_decay=False)
 
 
 @fault
