@@ -19,7 +19,7 @@ FINE_TUNING = (*DDP, "train.lr=5e-5", "train.args.weight_decay=0.01")
 LONG_ROWS = (
     *("candidate.train.grad_accum=2", "train.seq_len=1024", "train.global_batch=2", "train.steps=3"),
     *("model.overrides.num_attention_heads=2", "model.overrides.num_key_value_heads=2"),
-    "model.overrides.initializer_range=0.15",
+    *("model.overrides.initializer_range=0.15", "model.overrides.rope_theta=500000.0"),
 )
 # Long runs train one layer on short rows, at a rate that does not fall, so that correct runs drift as far as they can.
 _LONG_RUN = (
