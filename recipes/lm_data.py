@@ -10,8 +10,12 @@ from typing import Any, overload
 
 import torch
 from transformers import AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 IGNORED = -100
+# The label at position 0 of a built-in row. Nothing predicts it, so only a wrong count of the labels can feel it.
+# The probe's hash of a batch reads this value there as IGNORED.
+FIRST_LABEL = 0
 Document = tuple[list[int], list[int]]  # token ids and labels
 Row = dict[str, torch.Tensor]
 _Fields = dict[str, list[int]]  # a row before it is made into tensors
@@ -117,6 +121,16 @@ def _packed(documents: _Documents, seq_len: int) -> _Fields:
     return {name: values[:seq_len] for name, values in row.items()}
 
 
+def _has_first_label(settings: dict[str, Any]) -> bool:
+    """Whether rows begin with FIRST_LABEL.
+
+    The Trainer knows by a class's name that its loss shifts the labels. For any other, such as GPT2LMHeadModel,
+    transformers 5.27 still counts the first label, which would change the losses that goldens hold.
+    """
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model"]["config"]["model_type"], "")
+    return not settings["side"]["data"]["path"] and "ForCausalLM" in model_class
+
+
 class LazyRows(Sequence[Row]):
     """An epoch whose rows are made afresh each time that they are asked for.
 
@@ -126,6 +140,7 @@ class LazyRows(Sequence[Row]):
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         self._data, self._train = settings["side"]["data"], settings["side"]["train"]
         self._tokenizer = Tokenizer(settings["model"]["tokenizer"])
+        self._has_first_label = _has_first_label(settings)
         self._documents: _Documents
         if self._data["path"]:
             self._documents = _FileDocuments(self._tokenizer, folder / "data.jsonl")
@@ -167,6 +182,9 @@ class LazyRows(Sequence[Row]):
         if self._next == len(self._bookmarks) * self._spacing:
             self._bookmarks.append(self._documents.tell())
         self._check_step(row)
+        begins_with_padding = "attention_mask" in row and not row["attention_mask"][0]
+        if self._has_first_label and not begins_with_padding:
+            row["labels"][0] = FIRST_LABEL
         return row
 
     def _check_step(self, last_read: _Fields) -> None:

@@ -12,6 +12,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.inputs.documents import read_documents
 from orchestrator.plan.write import write_run
 from orchestrator.record import files
+from orchestrator.worker.probe.batch import without_first_label
 from tests.support import ROOT, plan_for, setting
 
 sys.path.insert(0, str(ROOT / "recipes"))
@@ -104,6 +105,9 @@ def lazy_rows_for(folder, *overrides):
 
 
 def digest(rows):
+    """Of the rows as the probe reads them."""
+    rows = [{name: values[None] for name, values in row.items()} for row in rows]
+    rows = [{name: values[0] for name, values in without_first_label(row, None).items()} for row in rows]
     return files.digest([{name: values.tolist() for name, values in row.items()} for row in rows])[:16]
 
 

@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.sketch import key_signs, mix, sketch_rows
 
+_IGNORED, _FIRST_LABEL = -100, 0  # as in recipes/lm_data.py
+
 
 def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
     """The tensors inside tuples, lists, mappings and dataclasses, by their paths."""
@@ -38,6 +40,21 @@ def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, tor
         return {}
     main = "input_ids" if "input_ids" in found else next(iter(found))
     return {main: found[main]} | {name: found[name] for name in sorted(found) if len(found[name]) == len(found[main])}
+
+
+def without_first_label(inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> dict[str, torch.Tensor]:
+    """A recipe's inputs, with the label that the built-in data puts at position 0 read as ignored.
+
+    No loss uses that label. Stored runs and goldens may have been made without it, and their hashes must still match.
+    """
+    labels = inputs.get("labels")
+    if labels is None or labels.ndim != 2:
+        return inputs
+    positions = torch.arange(labels.shape[1])
+    if sequence and len(sequence.positions) == len(positions):  # the labels were split with the tokens
+        positions = sequence.positions
+    is_first = (positions.to(labels.device) == 0) & (labels == _FIRST_LABEL)
+    return inputs | {"labels": labels.masked_fill(is_first, _IGNORED)}
 
 
 def _hash_last_dim(values: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.activations import Activations
-from orchestrator.worker.probe.batch import Batch, tensors_in
+from orchestrator.worker.probe.batch import Batch, tensors_in, without_first_label
 from orchestrator.worker.probe.shards import Part, summarise
 from orchestrator.worker.probe.sketch import BUCKETS, Summary
 from orchestrator.worker.steps import StepTally
@@ -76,6 +76,8 @@ class Recorder(Observer):
         self._micro_batches += 1
         self._routers = []
         with _aside():
+            if not self._spec.is_script:
+                inputs = without_first_label(inputs, sequence)
             self._batch = Batch(inputs, sequence) if inputs else None
         if self._batch and self._batch_notes["inputs"] in ([], list(inputs)):
             self._hashes.append(self._batch.hashes)
