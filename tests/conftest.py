@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from orchestrator.engine.threads import one_thread
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -14,6 +16,13 @@ def private_cache(tmp_path_factory):
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{home}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_for_each_test():
+    """Tests run side by side, and torch's idle threads would spin on each other's cores."""
+    with one_thread():
         yield
 
 

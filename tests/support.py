@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
 LAPTOP = Machine(cores=8, memory=32 * 2**30, gpus=())
+_BUILT_IN = Catalog()  # composes each choice of groups once for all tests
 
 
 def setting(key, value):
@@ -29,7 +30,7 @@ def setting(key, value):
 
 
 def request_for(*overrides, config_dir=None):
-    return build_request(parse_overrides(overrides, multirun=True), Catalog(config_dir))
+    return build_request(parse_overrides(overrides, multirun=True), Catalog(config_dir) if config_dir else _BUILT_IN)
 
 
 def plan_on(machine, request, fetch_weights=True):

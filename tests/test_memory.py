@@ -103,6 +103,7 @@ def test_a_config_file_alone_is_enough_and_torch_is_not_imported(tmp_path):
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
 
 
+@pytest.mark.ranks
 def test_the_estimate_is_near_what_real_runs_measure(tmp_path):
     cases = [("narrow", "qwen3", 256, "bf16"), ("narrow", "llama", 512, "checkpointed"), ("wide", "llama", 32, "fsdp")]
     for name, (estimated, peak) in measure_small(cases, ["device=cpu", setting("output_dir", tmp_path)]).items():

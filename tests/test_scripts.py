@@ -37,7 +37,7 @@ PLANTED = {
     "trainer, planted": (
         [TRAINER, BATCH],
         "trainer_script",
-        ('save_strategy="no",', 'save_strategy="no", average_tokens_across_devices=False,'),
+        ("average_tokens_across_devices=True", "average_tokens_across_devices=False"),
     ),
     "accelerate, planted": (
         [ACCELERATE, BATCH],
