@@ -1,5 +1,17 @@
 """Small helpers for messages."""
 
+from collections.abc import Sequence
+
+_MOST_RANGES = 4
+
+
+def describe_steps(ranges: Sequence[Sequence[int]]) -> str:
+    """Ranges of steps in words, such as "steps 3, 120 to 150"."""
+    shown = [str(first) if first == last else f"{first} to {last}" for first, last in ranges[:_MOST_RANGES]]
+    if rest := ranges[_MOST_RANGES:]:
+        shown.append(f"and {sum(last - first + 1 for first, last in rest)} more up to {rest[-1][1]}")
+    return f"step{'s' * (ranges[0][0] != ranges[-1][1])} {', '.join(shown)}"
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

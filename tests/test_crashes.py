@@ -127,7 +127,8 @@ def test_exit_code_0_is_not_enough(quiet_failures, how, verdict, words):
 @pytest.mark.xdist_group("quiet-failures")
 def test_the_probe_finds_the_loss_of_a_script_that_logs_none(quiet_failures):
     pair = quiet_failures.pairs["writes_no_log"]
-    assert (pair["verdict"], check(pair, "grad_norm")["verdict"]) == ("pass", "not_checked")
+    assert (pair["verdict"], check(pair, "grad_norm")["verdict"]) == ("pass", "pass")
+    assert "as the probe saw it" in check(pair, "grad_norm")["summary"]
     assert quiet_failures.losses(pair["candidate"]) == quiet_failures.losses(pair["baseline"])
 
 

@@ -297,6 +297,8 @@ def test_interleaved_baselines_are_measured_once_and_one_exception_costs_one_ver
 
     monkeypatch.setattr(judging, "measure_noise", lambda *runs: measured.append(runs) or [])
     monkeypatch.setattr(judging, "judge", judge_or_raise)
-    first, *others = (pair.judgement for pair in judging.judge_plan(plan, outcomes))
+    judge_all = judging.Judging(plan, outcomes)
+    assert judge_all.advance() == []
+    first, *others = (pair.judgement for pair in judge_all.results())
     assert (first.verdict, "ZeroDivisionError" in first.reason) == ("error", True)
     assert ([found.verdict for found in others], len(measured)) == (["pass"] * 11, 6)

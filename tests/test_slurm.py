@@ -176,6 +176,17 @@ def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(s
     assert site.later("status").code == 0
 
 
+@pytest.mark.parametrize("detach", ["true", "false"])
+@on_unaccounted
+def test_a_follow_up_is_submitted_once_its_pair_has_been_judged(bare_site, detach):
+    launch = bare_site.run(*TRIVIAL, "candidate.env.OTHER=1", "controls.rewind=true", f"launcher.detach={detach}")
+    assert launch.code == 0, launch.text
+    wait_until((bare_site.out / "result.json").exists, 900)
+    assert [(one["controls"], one["verdict"]) for one in launch.pair["follow_ups"]] == [(["rewind"], "pass")]
+    entries = bare_site.ledger()["entries"]
+    assert [(len(entry["batch"]["jobs"]), entry["offers"]) for entry in entries] == [(2, 1), (2, 1)]
+
+
 @on_accounted
 def test_a_detached_night_of_a_users_script_keeps_its_history_and_holds_off_the_next(site):
     (site.folder / "suite").mkdir()

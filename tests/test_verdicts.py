@@ -50,14 +50,16 @@ CORRECT = [
 BF16 = "candidate.train.precision=bf16"
 ZERO_GRADIENT = "model.overrides.model_type=opt", "model.overrides.ffn_dim=64", "model.overrides.word_embed_proj_dim=64"
 TIE = "model=tiny_moe", setting("recipe.path", SCRIPTS / "near_tie.py"), "baseline.recipe.args=[down]", "train.steps=4"
+NO_CONTROLS = "controls.fp32=false", "controls.rewind=false"
 OTHERS = {
+    "no twin": [*ARCHITECTURES["gpt2"], *LAYOUTS["fsdp"], "train.precision=bf16", *NO_CONTROLS],
     "approximate": [BF16],
     "approximate, with zeros": [BF16, *ZERO_GRADIENT],
     "approximate, scaled": [BF16, *FAULT["loss_scaled_by_cp"].overrides],
     "approximate, stuck": [BF16, *FAULT["optimizer_holds_stale_parameters"].overrides, "train.lr=0.01"],
     "exact": [*LAYOUTS["accumulated"], "checks.level=exact"],
     "zero gradient": [*LAYOUTS["accumulated"], *ZERO_GRADIENT],
-    "faint scale": [*FAULT["loss_slightly_scaled"].overrides, "train.precision=bf16"],
+    "faint scale": [*FAULT["loss_slightly_scaled"].overrides, "train.precision=bf16", *NO_CONTROLS],
     "tie": [*TIE, "candidate.recipe.args=[up]"],
     "not a tie": [*TIE, "candidate.recipe.args=[wrong]"],
     "sgd, unclipped": [*LAYOUTS["fsdp"], "train.optimizer=sgd", "train.clip_norm=0", "train.lr=0.1", "train.steps=3"],
@@ -108,10 +110,11 @@ def test_a_correct_pair_passes_and_states_its_sensitivity(pairs, name):
     assert "would have been caught" in judgement.reason
 
 
-@cases("fp32 gpt2 ddp", "bf16 gpt2 fsdp")
-def test_a_weak_pass_gives_the_command_for_fp32(launched, pairs):
+@cases("fp32 gpt2 ddp", "bf16 gpt2 fsdp", "no twin")
+def test_a_weak_pass_with_no_twin_gives_the_command_for_fp32(launched, pairs):
     assert launched.fp32_command(pairs["fp32 gpt2 ddp"]) is None
-    (point,) = request_for(*shlex.split(launched.fp32_command(pairs["bf16 gpt2 fsdp"]))[1:]).points
+    assert launched.fp32_command(pairs["bf16 gpt2 fsdp"]) is None
+    (point,) = request_for(*shlex.split(launched.fp32_command(pairs["no twin"]))[1:]).points
     assert (point.baseline.train.precision, point.candidate.train.precision) == ("fp32", "fp32")
     assert point.candidate.parallelism.dp_shard == 2
 

@@ -92,7 +92,7 @@ FAULTS = (
     Fault("replicated_gradient_not_reduced", DDP, "gradient"),
     Fault("head_norm_gradient_not_reduced", (*TP, "model=tiny_qwen3"), "gradient"),
     Fault("key_value_gradients_not_returned", CP, "gradient"),
-    Fault("gradients_reduced_in_bf16", DDP, "gradient", precisions=ONLY_FP32),  # as FSDP does by design in bf16
+    Fault("gradients_reduced_in_bf16", DDP, "gradient"),
     Fault("first_micro_batch_lost", (*DDP, *ACCUMULATED), "gradient"),
     Fault("layer_frozen_by_mistake", DDP, "gradient"),
     Fault("last_row_of_each_shard_not_reduced", FSDP, "gradient"),

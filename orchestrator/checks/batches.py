@@ -77,5 +77,5 @@ def check_batch_and_outputs(case: Case, evidence: Evidence, loss: Check, gradien
     for step in differing:
         if not typical[step - 1] <= _SEES_OTHER_DATA:
             why = "the gradient check is too blunt there to tell other padding from other data"
-            return Check("batch", "error", f"the batches differ at step {step}, and {why}"), outputs
+            return Check("batch", "error", f"the batches differ at step {step}, and {why}", too_blunt=True), outputs
     return Check("batch", "not_checked", _FORM_ONLY), outputs

@@ -5,9 +5,6 @@ from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.numeric.limits import resolution
 from orchestrator.checks.verdict import Check, Judgement
 
-# Few scripts log a gradient norm, and the gradients themselves say more.
-_OPTIONAL_CHECKS = ("grad_norm",)
-
 
 def bit_identical(comparison: Comparison) -> bool:
     """Whether the initial weights, and every gradient and update, have the same bits in both runs."""
@@ -38,7 +35,7 @@ def check_effect(case: Case, unproven: list[str], identical: bool) -> Check:
 def not_checked(checks: list[Check]) -> tuple[str, ...]:
     found = []
     for check in checks:
-        if check.verdict == "not_checked" and check.name not in _OPTIONAL_CHECKS:
+        if check.verdict == "not_checked":
             found.append(check.name)
         elif steps := check.unseen_steps:
             more = f" and {len(steps) - 1} more" if steps[1:] else ""
@@ -46,9 +43,10 @@ def not_checked(checks: list[Check]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def caveats(judgement: Judgement) -> list[str]:
-    """The sentences that follow the reason of a pass."""
-    sentences = []
+def reason_of_a_pass(judgement: Judgement, lead: str = "The runs agree") -> str:
+    """What the pass is worth, and then what it does not show."""
+    worth = judgement.sensitivity.statement if judgement.sensitivity else "losses alone are weak evidence"
+    sentences = [f"{lead}: {worth}."]
     if judgement.unproven:
         sentences.append(f"Unproven, since twinrun could not observe it: {', '.join(judgement.unproven)}.")
     if judgement.bit_identical:
@@ -56,4 +54,4 @@ def caveats(judgement: Judgement) -> list[str]:
         sentences.append(f"The two runs are equal in every bit{ignored}.")
     if judgement.not_checked:
         sentences.append(f"Not checked: {', '.join(judgement.not_checked)}.")
-    return sentences
+    return " ".join(sentences)

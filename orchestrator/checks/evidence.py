@@ -11,7 +11,7 @@ from orchestrator.checks import scripts
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import pictures
 from orchestrator.checks.numeric.distance import Comparison, compare
-from orchestrator.checks.numeric.limits import Limits, approximate_limits, exact_limits
+from orchestrator.checks.numeric.limits import Limits, approximate_limits, exact_limits, stray_decay
 from orchestrator.checks.numeric.noise import Tie, first_tie, rounding_limits
 from orchestrator.checks.verdict import ErrorMap, percent
 from orchestrator.record.spec import RecordedSpec
@@ -29,9 +29,11 @@ class Evidence:
     def over(self, quantity: str) -> torch.Tensor:
         """Which tensors are over their limits at which steps. NaN is over any limit, and even over none."""
         distance, limit = self.comparison[quantity], self.limits.error[quantity]
-        over = ~(distance.error <= limit) & (limit != math.inf)
+        over = ~((distance.error if self.limits.bits else distance.dense_error) <= limit) & (limit != math.inf)
         if quantity not in ("module", "routing"):
             over |= ~distance.error.isfinite()
+        if quantity == "update" and self.level == "rounding":
+            over |= stray_decay(self.comparison, limit)
         if self.limits.bits and quantity in ("weights", "gradient", "update"):
             over |= ~distance.same_bits
         return over & distance.compared
@@ -40,7 +42,7 @@ class Evidence:
         found = []
         for quantity in ("module", "gradient", "update"):
             distance, limit = self.comparison[quantity], self.limits.error[quantity]
-            share = (distance.error / limit).where(distance.error != 0, 0.0).nan_to_num(math.inf)
+            share = (distance.dense_error / limit).where(distance.error != 0, 0.0).nan_to_num(math.inf)
             if (judged := distance.compared & (limit != math.inf)).any():
                 found.append(
                     pictures.error_map(quantity, distance.names, share.where(judged, math.nan), self.over(quantity))
@@ -58,6 +60,9 @@ class Evidence:
             return f"is zero or missing in the {'candidate' if norm else 'baseline'} only"
         if self.level == "approximate" and error:
             return f"has an SQNR of {decibels(error / norm):.1f} dB, below {decibels(limit / norm):.1f} dB"
+        if error <= limit and not self.limits.bits:
+            decay = float(distance.along_weights[step, column] / distance.sketched_norm[step, column])
+            return f"is off by {decay:+.1e} times its weights, as it would be with another weight decay"
         allowed = "its bits must be equal" if self.limits.bits else f"rounding allows {percent(limit / norm)}"
         return f"is off by {percent(error / norm)}, where {allowed}"
 

@@ -9,6 +9,7 @@ from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
 from orchestrator.checks.logged import check_grad_norm, check_loss
 from orchestrator.checks.numeric.noise import unrepeatable
+from orchestrator.checks.obstacles import with_obstacles
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature, unproven_keys
 from orchestrator.checks.replicas import check_replicas
@@ -16,6 +17,7 @@ from orchestrator.checks.restarts import check_restarts
 from orchestrator.checks.script_state import check_script_state
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.verdict import Check, Judgement, Sensitivity
+from orchestrator.config.schema import Checks
 
 _PROBED = ("weights", "batch", "outputs", "gradients", "clipping", "updates", "replicas")
 _BLIND = 0.5  # a check that would miss even this factor on every gradient has checked nothing
@@ -56,6 +58,8 @@ def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
     if case.level == "approximate":
         checks.append(tensors.check_movement(evidence, case.settings.sqnr.updates))
         checks.append(tensors.check_parameters("final_weights", evidence, "final", "update"))
+        if evidence.comparison.rewound:
+            checks.append(tensors.check_parameters("tensor_updates", evidence, "update", "update"))
     else:
         checks.append(tensors.check_parameters("updates", evidence, "update", "update"))
     checks += filter(None, [check_clip_limit(case.baseline, case.candidate)])
@@ -63,9 +67,8 @@ def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
 
 
 def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
-    tie = evidence.tie.step if evidence and evidence.tie else None
-    loss = check_loss(case, tie)
-    checks = [loss, check_grad_norm(case, tie)]
+    loss = check_loss(case, evidence)
+    checks = [loss, check_grad_norm(case, evidence)]
     if evidence:
         checks += _probe_checks(case, evidence, loss)
     else:
@@ -98,7 +101,7 @@ def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) 
     compared = [name for name in settings.require if name != "effect"]
     required = compared if case.has_script and compared else ["loss", *compared]
     for check in checks:
-        if check.verdict == "error":
+        if check.verdict == "error" and not check.too_blunt:
             return f"No verdict: {check.summary}."
         if check.verdict == "not_checked" and check.name in required:
             return f"The required check '{check.name}' could not be made: {check.summary}."
@@ -110,6 +113,16 @@ def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) 
     if sensitivity is None:
         needed = "gradients" in settings.require or settings.sensitivity
         return "The gradient check could not be made: no gradient of the first step was seen." if needed else None
+    return None
+
+
+def _too_blunt(settings: Checks, checks: list[Check], sensitivity: Sensitivity | None) -> str | None:
+    """Why the pair has no pass unless a sharper follow-up gives it one, if that is so."""
+    for check in checks:
+        if check.too_blunt:
+            return f"No verdict: {check.summary}."
+    if sensitivity is None:
+        return None
     if settings.sensitivity and sensitivity.worst_tensor > settings.sensitivity:
         return f"The check is less sensitive than checks.sensitivity={settings.sensitivity:g}: {sensitivity.statement}."
     if sensitivity.common_scale > _BLIND and "gradients" in settings.require:
@@ -138,9 +151,11 @@ def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judge
     )
     if problem:
         return judgement
-    statement = sensitivity.statement if sensitivity else "losses alone are weak evidence"
-    reason = " ".join([f"The runs agree: {statement}.", *effect.caveats(judgement)])
-    return dataclasses.replace(judgement, reason=reason)
+    if blunt := _too_blunt(case.settings, checks, sensitivity):
+        judgement = dataclasses.replace(judgement, verdict="error", reason=blunt)
+    else:
+        judgement = dataclasses.replace(judgement, reason=effect.reason_of_a_pass(judgement))
+    return with_obstacles(judgement, case, evidence) if evidence else judgement
 
 
 def judge(case: Case) -> Judgement:
@@ -154,6 +169,8 @@ def judge(case: Case) -> Judgement:
     checks = [*proofs, *_compare(case, evidence)]
     if failure := _failed(case, checks):
         judgement = dataclasses.replace(failure, checks=tuple(checks))
+        if evidence and judgement.verdict == "fail":
+            judgement = with_obstacles(judgement, case, evidence)
     else:
         judgement = _agreed(case, evidence, checks)
     notes = list(scripts.notes(*runs))

@@ -3,11 +3,9 @@
 import fnmatch
 from collections.abc import Sequence
 
-from orchestrator.checks.verdict import Check, Divergence
+from orchestrator.checks.verdict import COMPUTED, Check, Divergence
 from orchestrator.config.schema import KnownFailure
 
-# Checks of what training computes from all that came before. Any other is of a setting, an input or a promise.
-_COMPUTED = {"outputs", "loss", "gradients", "clipping", "grad_norm", "updates", "final_weights", "buffers"}
 # A checkpoint holds the learning rate too, and the audit looks at the same file.
 _RESTORED = {"learning_rate", "state_dict"}
 # A loss or a norm may be wrong only as it is logged. It reaches training through this check alone.
@@ -37,7 +35,7 @@ def _is_excused(check: Check, first: Divergence, known: KnownFailure, checks: Se
     if first.quantity == "checkpoint" and check.name in _RESTORED:
         return True
     source = _spreads_from(first, checks)
-    if check.name not in _COMPUTED or check.divergence is None or source is None:
+    if check.name not in COMPUTED or check.divergence is None or source is None:
         return False
     return check.divergence.order >= source.order
 

@@ -1,15 +1,19 @@
 """The checks on the numbers that a run logs: its loss and its gradient norm."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from orchestrator.checks import scripts
 from orchestrator.checks.case import Case
+from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.numeric.noise import series_noise
 from orchestrator.checks.series import check_series
 from orchestrator.checks.verdict import Check, Quantity
 from orchestrator.config.schema import Tolerance
 from orchestrator.record.run import Run
+from orchestrator.record.trace import read_step
 
 # rtol and atol, for the loss and for the gradient norm. Under FSDP2 the count of tokens that divides the loss
 # is cast to the low precision, so a loss may be off by one unit of it.
@@ -27,35 +31,53 @@ def _check(
     name: Quantity,
     series: Callable[[Run], list[float]],
     asked: Tolerance,
-    tie: int | None,
+    evidence: Evidence | None,
     factor: float = 1.0,
 ) -> Check:
     """A tolerance that the user gives is used as it is. The default one is never tighter than the noise so far."""
     rtol, atol = _TOLERANCES[case.precision if case.level == "rounding" else case.level][name]
-    measures_noise = asked == Tolerance() and case.level == "rounding"
+    noise = None
+    if asked == Tolerance() and case.level == "rounding":
+        noise = case.margin * series_noise(
+            case.samples, series, evidence.tie.step if evidence and evidence.tie else None
+        )
+        if evidence and evidence.limits.drift is not None:
+            noise[: evidence.comparison.steps] *= evidence.limits.drift[: len(noise)]
     return check_series(
         name,
         series(case.baseline),
         [factor * value for value in series(case.candidate)],
         rtol=rtol if asked.rtol is None else asked.rtol,
         atol=atol if asked.atol is None else asked.atol,
-        noise=case.margin * series_noise(case.samples, series, tie) if measures_noise else None,
+        noise=noise,
     )
 
 
-def check_grad_norm(case: Case, tie: int | None) -> Check:
+def _probed_norms(folder: Path, quantity: str, steps: int) -> list[float]:
+    return [float(read_step(folder, step)[f"{quantity}.squares"].sum().sqrt()) for step in range(1, steps + 1)]
+
+
+def check_grad_norm(case: Case, evidence: Evidence | None) -> Check:
+    """The norms that both sides logged, or else those of the gradients that the probe saw."""
     # Runs that are meant to differ drift apart, and then their gradients say little.
-    steps = 1 if case.level == "approximate" else None
-    return _check(case, "grad_norm", lambda run: run.grad_norms[:steps], case.settings.grad_norm, tie)
+    steps, asked = 1 if case.level == "approximate" else None, case.settings.grad_norm
+    if evidence is None or (case.baseline.grad_norms and case.candidate.grad_norms):
+        return _check(case, "grad_norm", lambda run: run.grad_norms[:steps], asked, evidence)
+    quantity = "clipping" if scripts.clips_unseen(case.baseline, case.candidate) else "gradient"
+    norms = functools.cache(
+        functools.partial(_probed_norms, quantity=quantity, steps=steps or evidence.comparison.steps)
+    )
+    check = _check(case, "grad_norm", lambda run: norms(run.folder), asked, evidence)
+    return dataclasses.replace(check, summary=f"{check.summary}; as the probe saw it")
 
 
-def check_loss(case: Case, tie: int | None) -> Check:
+def check_loss(case: Case, evidence: Evidence | None) -> Check:
     """What scripts log is compared only with its like."""
     runs = case.baseline, case.candidate, *(sample.run for sample in case.samples)
     if not case.has_script or all(run.logged for run in runs):
-        return _check(case, "loss", lambda run: run.losses, case.settings.loss, tie)
+        return _check(case, "loss", lambda run: run.losses, case.settings.loss, evidence)
     factor = scripts.loss_factor(case.baseline, case.candidate) if case.baseline.probed_steps else 1.0
-    check = _check(case, "loss", lambda run: run.backward_losses, case.settings.loss, tie, factor)
+    check = _check(case, "loss", lambda run: run.backward_losses, case.settings.loss, evidence, factor)
     if check.verdict == "not_checked":
         return dataclasses.replace(
             check, summary="backward was given no single number, and {loss_file} was not written"

@@ -23,6 +23,10 @@ def _claims_of(option: Option, spec: RecordedSpec, seen: Observed) -> Iterator[C
 def _claims(spec: RecordedSpec, seen: Observed) -> Iterator[Claim]:
     yield Claim(spec.world_size, seen.world_size, "the world size")
     yield Claim(spec.device, seen.device or NOT_SEEN, "device")
+    if spec.force_fp32:
+        policy = seen.fsdp.mixed_precision.values() if seen.fsdp else ()
+        low = sorted({"bf16", "fp16"}.intersection([*seen.parameter_dtypes, *policy]))
+        yield Claim([], low, "low precision in the weights of the fp32 twin")
     for option in all_options():
         yield from _claims_of(option, spec, seen)
 

@@ -1,13 +1,19 @@
-"""What a pass is worth: the smallest errors in a gradient that could not have passed."""
+"""What a pass is worth: the smallest errors in a gradient or an update that could not have passed."""
+
+import dataclasses
+import itertools
 
 import torch
 
 from orchestrator.checks.evidence import Evidence
-from orchestrator.checks.numeric.limits import fitted_scale, zero_gradient
+from orchestrator.checks.numeric.limits import fitted_scale, resolution, zero_gradient
 from orchestrator.checks.verdict import Sensitivity, percent
+from orchestrator.wording import describe_steps
 
 _SKETCH_ERROR = 1.15  # five standard deviations of a sketch's estimate
 WEAK = 0.01
+_DENSE_PART = 0.85  # of an error's length, what is left at the least without its largest buckets
+_STORED = 4.0  # resolutions, which cover the rounding of a weight in fp32
 
 
 def caught_errors(evidence: Evidence) -> torch.Tensor:
@@ -18,31 +24,84 @@ def caught_errors(evidence: Evidence) -> torch.Tensor:
     return (_SKETCH_ERROR * (limit + gradient.error) / gradient.norm).where(judged, torch.nan)
 
 
+def _caught_in_updates(evidence: Evidence) -> torch.Tensor:
+    """The same for updates, beyond what storing the weights rounds away."""
+    update, limit = evidence.comparison["update"], evidence.limits.error["update"]
+    judged = (
+        update.compared & (update.norm > resolution(update)) & limit.isfinite() & ~zero_gradient(evidence.comparison)
+    )
+    caught = _SKETCH_ERROR * (limit + update.dense_error) / _DENSE_PART - _STORED * resolution(update)
+    return (caught.clamp(min=0) / update.norm).where(judged, torch.nan)
+
+
+def unjudged_steps(evidence: Evidence) -> torch.Tensor:
+    """By step, whether a tensor has no limit there though it has one elsewhere, or could have had."""
+    has_gradient, found = ~zero_gradient(evidence.comparison), []
+    for quantity in ("gradient", "clipping", "update"):
+        distance, limit = evidence.comparison[quantity], evidence.limits.error[quantity]
+        is_judged = quantity != "update" or bool(limit.isfinite().any())
+        found.append((distance.compared & has_gradient & ~limit.isfinite()).any(1) & is_judged)
+    return torch.stack(found).any(0)
+
+
+def blindness(evidence: Evidence) -> torch.Tensor:
+    """By step, the largest error that could pass: in the worst gradient, or in the median update."""
+    if evidence.limits.bits:
+        return torch.zeros(evidence.comparison.steps)
+    gradients = caught_errors(evidence).nan_to_num(0.0).amax(1)
+    updates = _caught_in_updates(evidence).nanmedian(1).values.nan_to_num(0.0)
+    return torch.maximum(gradients, updates).where(~unjudged_steps(evidence), torch.inf)
+
+
+def _ranges(chosen: torch.Tensor) -> tuple[tuple[int, int], ...]:
+    """The runs of steps for which this is true, each as its first and its last step."""
+    ranges: list[tuple[int, int]] = []
+    for step in (chosen.nonzero()[:, 0] + 1).tolist():
+        first = ranges.pop()[0] if ranges and ranges[-1][1] == step - 1 else step
+        ranges.append((first, step))
+    return tuple(ranges)
+
+
+def _statement(found: Sensitivity, evidence: Evidence) -> str:
+    unjudged = _ranges(unjudged_steps(evidence))
+    when = f"at any step but {describe_steps(unjudged).partition(' ')[2]}" if unjudged else "at any step"
+    parts = [f"a gradient error above {percent(found.all_steps)} in any tensor would have been caught {when}"]
+    if found.worst_update is not None:
+        size = percent(found.worst_update) if found.worst_update else "the rounding of the weights"
+        parts[0] += f", and an update error above {size}"
+    if found.worst_tensor > WEAK:
+        median, scale = percent(found.median_tensor), percent(found.common_scale)
+        parts.append(f"at step 1, {median} in the median gradient, and {scale} in a factor on all of them")
+    if found.weak:
+        parts.append(f"the check is weak at {describe_steps(found.weak_steps)}")
+    return "; ".join(parts)
+
+
 def find_sensitivity(evidence: Evidence) -> Sensitivity | None:
     gradient, limits, caught = evidence.comparison["gradient"], evidence.limits, caught_errors(evidence)
     judged = ~caught.isnan()
     if not judged[0].any():
         return None
-    left_out = tuple(
-        name for name, zero in zip(gradient.names, zero_gradient(evidence.comparison), strict=True) if zero
-    )
     if limits.bits:
-        return Sensitivity(0.0, 0.0, 0.0, 0.0, (), "any changed bit in a gradient would have been caught", weak=False)
-    first = caught[0][judged[0]]
-    worst, median, scale, overall = (
-        float(first.max()),
-        float(first.median()),
-        float(first.min()),
-        float(caught[judged].max()),
-    )
+        statement = "any changed bit in a gradient or an update would have been caught"
+        return Sensitivity(0.0, 0.0, 0.0, 0.0, (), statement, weak=False, worst_update=0.0, median_update=0.0)
+    first, updates = caught[0][judged[0]], _caught_in_updates(evidence)
+    scale = float(first.min())
     if "gradient" in limits.scale:
         present = (fitted_scale(gradient, limits.scale_weights["gradient"])[0] - 1).abs()
         scale = min(scale, float(limits.scale["gradient"][0] + present))
-    statement = f"a gradient error above {percent(worst)} in any tensor would have been caught at step 1"
-    if judged[1:].any():
-        statement += f", and one above {percent(overall)} at any step"
-    if worst > WEAK:
-        statement += (
-            f"; at step 1, {percent(median)} in the median tensor, and {percent(scale)} in a factor on all of them"
-        )
-    return Sensitivity(worst, median, scale, overall, left_out, statement, weak=worst > WEAK)
+    weak_steps, has_updates = _ranges(blindness(evidence) > WEAK), not updates.isnan().all()
+    zero = zero_gradient(evidence.comparison).tolist()
+    found = Sensitivity(
+        worst_tensor=float(first.max()),
+        median_tensor=float(first.median()),
+        common_scale=scale,
+        all_steps=float(caught[judged].max()),
+        zero_gradient=tuple(itertools.compress(gradient.names, zero)),
+        statement="",
+        weak=bool(weak_steps),
+        weak_steps=weak_steps,
+        worst_update=float(updates.nan_to_num(0.0).max()) if has_updates else None,
+        median_update=float(updates.nanmedian(1).values.nan_to_num(0.0).max()) if has_updates else None,
+    )
+    return dataclasses.replace(found, statement=_statement(found, evidence))

@@ -30,7 +30,7 @@ def success(name: str, evidence: Evidence, quantity: str) -> Check:
     judged = distance.compared & limit.isfinite()
     if not judged.any():
         return Check(name, "not_checked", "the two runs recorded nothing of this that can be compared")
-    used = (distance.error / limit).where(distance.error > 0, 0.0)
+    used = (distance.dense_error / limit).where(distance.error > 0, 0.0)
     step, column = divmod(int(used.where(judged, -math.inf).argmax()), used.shape[1])
     relative, count = float(distance.relative[step, column]), int(judged.any(0).sum())
     details: dict[str, Any] = {"tensors": count, "closest_to_limit": distance.names[column], "relative_error": relative}

@@ -6,6 +6,22 @@ from typing import Any, Literal, get_args
 from orchestrator.config.schema import Quantity
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
+Obstacle = Literal["precision", "drift", "kinks"]
+# The checks of what training computes from all that came before. Any other is of a setting, an input or a promise.
+COMPUTED = frozenset(
+    {
+        "outputs",
+        "loss",
+        "gradients",
+        "clipping",
+        "grad_norm",
+        "updates",
+        "tensor_updates",
+        "final_weights",
+        "buffers",
+        "low_precision",
+    }
+)
 CAUSAL_ORDER: tuple[Quantity, ...] = get_args(Quantity)
 
 
@@ -50,12 +66,13 @@ class Check:
     divergence: Divergence | None = None
     findings: tuple[str, ...] = ()  # what the failure looks like, the most telling first
     curve: Curve | None = field(default=None, compare=False, repr=False)
+    too_blunt: bool = False  # for an error: whether a sharper pair can settle it
     unseen_steps: tuple[int, ...] = ()  # at which a check that passed had nothing to compare
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Relative errors in a gradient that would have been caught."""
+    """Relative errors in a gradient, or in an update, that would have been caught."""
 
     worst_tensor: float  # at step 1, as are the next two
     median_tensor: float
@@ -63,7 +80,10 @@ class Sensitivity:
     all_steps: float  # the worst tensor at the worst step
     zero_gradient: tuple[str, ...]  # tensors that hold only rounding, and are left out of these figures
     statement: str
-    weak: bool
+    weak: bool  # whether there are any weak steps
+    weak_steps: tuple[tuple[int, int], ...] = ()  # ranges, each with its last step
+    worst_update: float | None = None  # of any tensor at any step, beyond the rounding of its weights
+    median_update: float | None = None  # the median tensor at the worst step
 
 
 @dataclass(frozen=True)
@@ -80,7 +100,19 @@ class Judgement:
     unproven: tuple[str, ...] = ()  # what differs between the sides, or was trained, and was not observed
     not_checked: tuple[str, ...] = ()  # the checks that could not be made, or not at every step
     bit_identical: bool = False
+    # What kept it from being sharp, so far as a follow-up could remove that. With an `error`, nothing else is wrong.
+    obstacles: frozenset[Obstacle] = frozenset()
+    chance: Obstacle | None = None  # for a `fail`: what could explain all of it, in runs that are both correct
+    sharp_steps: frozenset[int] = field(default=frozenset(), compare=False, repr=False)  # at which the runs agreed
+    follow_ups: tuple["FollowUpResult", ...] = ()
     maps: tuple[ErrorMap, ...] = field(default=(), compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class FollowUpResult:
+    controls: tuple[str, ...]
+    judgement: Judgement  # `skipped` if it could not be run
+    folders: tuple[str, ...] = ()  # of its baseline and its candidate
 
 
 def with_checks(judgement: Judgement, checks: list[Check], lead: str) -> Judgement:

@@ -70,11 +70,12 @@ def _sealed_state(folder: Path) -> str | None:
 
 def _show_pending(plan: Plan, folder: Path, console: Console) -> None:
     standing = launcher_for(plan.launcher).standing(plan, folder)
+    begun = [run for run in plan.follow_up_runs if standing.runs.get(run.folder, "waiting") != "waiting"]
     print_rows(
         console,
         [
             (run.name, _sealed_state(folder / run.folder) or standing.runs.get(run.folder, "waiting"))
-            for run in plan.runs
+            for run in (*plan.runs, *begun)
         ],
     )
     if standing.carried_on or output.in_use(folder):

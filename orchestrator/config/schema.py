@@ -146,6 +146,14 @@ def changed_keys(section: Section, group: type) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Controls(Section):
+    """What twinrun may impose on both sides in a follow-up. `auto` does so for a pair that needs it."""
+
+    fp32: Annotated[Literal["auto", True, False], AnyCase] = "auto"
+    rewind: Annotated[Literal["auto", True, False], AnyCase] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
 class KnownFailure(Section):
     reason: Text | None = None
     quantity: Quantity | None = None
@@ -183,6 +191,7 @@ class Config(Side):
     cpu_bridge: bool = True
     copy_weights: bool = False
     checks: Checks = field(default_factory=Checks)
+    controls: Controls = Controls()
     estimate: Estimating = field(default_factory=Estimating)
     known_failure: KnownFailure = KnownFailure()
     golden: Golden = Golden()

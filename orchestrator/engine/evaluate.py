@@ -1,13 +1,13 @@
 """The engine: plans points, obtains their runs, and judges their pairs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from orchestrator.config.schema import Config, Point, Request
 from orchestrator.engine.hooks import Hooks
 from orchestrator.engine.progress import Progress
-from orchestrator.engine.result import Outcome, Result
+from orchestrator.engine.result import Result
 from orchestrator.engine.runner import Runner
 from orchestrator.engine.threads import one_thread
 from orchestrator.errors import UsageError
@@ -15,12 +15,17 @@ from orchestrator.launchers import Launcher
 from orchestrator.launchers.registry import launcher_for
 from orchestrator.plan.build import build_plan
 from orchestrator.plan.machine import Machine
-from orchestrator.plan.spec import Plan
+from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.plan.stored import load_plan, save_plan
+from orchestrator.plan.write import write_run
 from orchestrator.record import files
 from orchestrator.store import output
 from orchestrator.store.cache import Cache, default_cache_dir
 from orchestrator.store.keys import Keys
+from orchestrator.wording import plural
+
+# Gets these runs, which may be those of follow-ups, and returns whether they have ended.
+Obtain = Callable[[list[PlannedRun], bool], bool]
 
 _SILENT, _NO_HOOKS = Progress(), Hooks()
 _UNKNOWN_HARDWARE = Machine(cores=0, memory=0, gpus=())
@@ -35,7 +40,7 @@ def _cache(config: Config) -> Cache | None:
 
 def _identity(plan: Plan, keys: dict[str, str]) -> str:
     """A digest that two launches share only if one may go on in the other's folder."""
-    judged = [(pair.name, pair.level, repr(pair.checks)) for pair in plan.pairs]
+    judged = [(pair.name, pair.level, repr(pair.checks), repr(pair.controls)) for pair in plan.pairs]
     return files.digest([judged, keys, plan.launcher.name])
 
 
@@ -52,16 +57,31 @@ def _take_over(plan: Plan, folder: Path, launcher: Launcher) -> bool:
     return not finished and launcher.under_way(folder)
 
 
-def _judge(
-    plan: Plan, folder: Path, outcomes: dict[str, Outcome], launcher: Launcher, hooks: Hooks, began: float
-) -> Result:
-    from orchestrator.engine.judging import judge_plan  # imports torch
+def _complete(
+    plan: Plan, folder: Path, runner: Runner, obtain: Obtain, progress: Progress, hooks: Hooks, began: float
+) -> Result | None:
+    """Obtains the pairs' runs, and then those of the follow-ups that their verdicts call for."""
+    wanted, judging = [run for pair in plan.pairs for run in pair.runs], None
+    while wanted:
+        with progress.running(len(runner.outstanding(wanted))):
+            try:
+                if not obtain(wanted, judging is not None):
+                    return None
+            finally:
+                runner.trim_cache()
+        from orchestrator.engine.judging import Judging  # imports torch
 
-    plan.secrets().hide_in(launcher.own_logs(folder))
+        judging = judging or Judging(plan, runner.outcomes)
+        with one_thread():
+            wanted = judging.advance()
+        if wanted:
+            progress.say(f"Following up on what was not sharp: {plural(len(wanted), 'more run')}")
+    assert judging
+    runner.remove_unused()
+    plan.secrets().hide_in(launcher_for(plan.launcher).own_logs(folder))
     with one_thread():
-        pairs = judge_plan(plan, outcomes, hooks.review(plan, folder))
-        seconds = time.monotonic() - began
-        return hooks.conclude(Result(plan=plan, folder=folder, pairs=pairs, outcomes=outcomes, seconds=seconds))
+        pairs, seconds = judging.results(hooks.review(plan, folder)), time.monotonic() - began
+        return hooks.conclude(Result(plan=plan, folder=folder, pairs=pairs, outcomes=runner.outcomes, seconds=seconds))
 
 
 def evaluate(
@@ -79,24 +99,27 @@ def evaluate(
     launcher.check(plan)
     with hooks.folder(plan, folder) as folder:
         fingerprints = Keys(launcher.hardware or _UNKNOWN_HARDWARE)
-        keys = {run.folder: fingerprints.key(run.spec) for run in plan.runs}
+        keys = {run.folder: fingerprints.key(run.spec) for run in plan.all_runs}
         with output.claim(folder, _identity(plan, keys)):
             adopted = _take_over(plan, folder, launcher)
             if not adopted:
                 hooks.write(plan, folder)
+                for run in plan.follow_up_runs:  # a controller job that needs one could not write it
+                    write_run(run, folder)
                 save_plan(folder, plan, keys)
             progress.planned(plan, folder)
             if launcher.hardware:
                 runner = Runner(plan, folder, keys, progress, _cache(config), fingerprints)
             else:  # a key that does not tell the hardware cannot be trusted beyond this folder
                 runner = Runner(plan, folder, keys, progress)
-            with progress.running(plan):
-                try:
-                    jobs = runner.missing(keep_faults=adopted)
-                    ended = launcher.run(plan, jobs, folder.resolve(), runner, adopted=adopted)
-                finally:
-                    runner.trim_cache()
-            return _judge(plan, folder, runner.outcomes, launcher, hooks, began) if ended else None
+
+            def obtain(wanted: list[PlannedRun], follow_up: bool) -> bool:
+                jobs = runner.missing(wanted, keep_faults=adopted)
+                if follow_up:
+                    return launcher.run_more(plan, jobs, folder.resolve(), runner)
+                return launcher.run(plan, jobs, folder.resolve(), runner, adopted=adopted)
+
+            return _complete(plan, folder, runner, obtain, progress, hooks, began)
 
 
 def finish(folder: Path, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOOKS) -> Result:
@@ -106,7 +129,12 @@ def finish(folder: Path, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOO
     launcher = launcher_for(plan.launcher)
     with output.hold(folder, waiting=lambda: progress.say("Waiting for the launcher that is at work in this folder.")):
         runner = Runner(plan, folder, keys, progress)
-        with progress.running(plan):
-            if jobs := runner.missing(keep_faults=True):
-                launcher.collect(jobs, folder, runner)
-        return _judge(plan, folder, runner.outcomes, launcher, hooks, began)
+
+        def obtain(wanted: list[PlannedRun], follow_up: bool) -> bool:
+            if jobs := runner.missing(wanted, keep_faults=True):
+                launcher.collect(plan, jobs, folder, runner)
+            return True
+
+        result = _complete(plan, folder, runner, obtain, progress, hooks, began)
+    assert result
+    return result

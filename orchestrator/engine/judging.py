@@ -7,16 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.follow_ups import next_follow_up, with_follow_ups
 from orchestrator.checks.judge import judge
+from orchestrator.checks.low_precision import check_low_precision
 from orchestrator.checks.numeric.noise import Sample, measure_noise
 from orchestrator.checks.scripts import resumed_unasked
-from orchestrator.checks.verdict import Judgement
-from orchestrator.config.schema import Checks
+from orchestrator.checks.verdict import Check, FollowUpResult, Judgement
+from orchestrator.config.schema import Bounds, Checks
 from orchestrator.engine.result import Outcome, PairResult
 from orchestrator.plan.differences import default_level, recorded_differences
-from orchestrator.plan.spec import Pair, Plan
+from orchestrator.plan.spec import FollowUp, Pair, PairRuns, Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
+from orchestrator.record.spec import NoiseKind
+from orchestrator.record.trace import read_step
 
 Noise = Callable[[], list[Sample]]
 # A second look at a judged pair, given its baseline and that baseline's noise. Goldens use it.
@@ -74,7 +78,7 @@ def _judge_folders(baseline: Run, candidate: Run, checks: Checks) -> Judgement:
         noise = [open_run(folder) for folder in folders if needs_noise or baseline.is_script or folder.name == "repeat"]
     except BadRecord as error:
         return Judgement("error", f"A noise run cannot be read: {error}.")
-    if needs_noise and len(noise) < 2:
+    if needs_noise and not noise:
         return Judgement(
             "error", f"{baseline.folder} carries no noise runs. Give a baseline first, or set checks.level."
         )
@@ -87,25 +91,97 @@ def judge_folders(baseline: Run, candidate: Run, checks: Checks) -> Judgement:
     return _contained(lambda: _judge_folders(baseline, candidate, checks))
 
 
-def _judge_pair(pair: Pair, outcomes: dict[str, Outcome], noise: Noise, review: Review | None) -> Judgement:
-    baseline, candidate, *others = (outcomes[run.folder].run for run in (pair.baseline, pair.candidate, *pair.noise))
-    case = Case(baseline, candidate, [], pair.level, pair.checks, tuple(pair.differences))
-    judgement = _judge_runs(case, others, noise)
-    return review(pair, judgement, baseline, noise) if review else judgement
+class Judging:
+    """Judges a plan's pairs as their runs come in, and says which runs their follow-ups need next."""
+
+    def __init__(self, plan: Plan, outcomes: dict[str, Outcome]) -> None:
+        self._plan, self._outcomes = plan, outcomes
+        self._asked: dict[str, Judgement] = {}
+        self._done: dict[str, list[FollowUpResult]] = {pair.name: [] for pair in plan.pairs}
+        self._waiting: list[tuple[Pair, FollowUp]] = []
+        self._noise = functools.lru_cache(maxsize=1)(self._measure)
+
+    def _run(self, planned: PlannedRun) -> Run:
+        return self._outcomes[planned.folder].run
+
+    def _measure(self, baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:
+        return measure_noise(self._run(baseline), list(map(self._run, noise)))
+
+    def _case(self, pair: Pair, runs: PairRuns, checks: Checks) -> Case:
+        return Case(
+            self._run(runs.baseline), self._run(runs.candidate), [], pair.level, checks, tuple(pair.differences)
+        )
+
+    def _judge(self, pair: Pair, runs: PairRuns, checks: Checks) -> Judgement:
+        noise = functools.partial(self._noise, runs.baseline, runs.noise)
+        return _contained(lambda: _judge_runs(self._case(pair, runs, checks), list(map(self._run, runs.noise)), noise))
+
+    def _judge_follow_up(self, pair: Pair, follow_up: FollowUp) -> FollowUpResult:
+        if not (runs := follow_up.runs):
+            return FollowUpResult(follow_up.controls, Judgement("skipped", follow_up.refusal))
+        # What the pair promises beyond equal numbers is not asked of it under a control.
+        checks = dataclasses.replace(pair.checks, memory_saving=Bounds())
+        if self._asked[pair.name].verdict != "fail":
+            checks = dataclasses.replace(checks, require=[name for name in checks.require if name != "effect"])
+        folders = runs.baseline.folder, runs.candidate.folder
+        return FollowUpResult(follow_up.controls, self._judge(pair, runs, checks), folders)
+
+    def _next(self, pair: Pair) -> FollowUp | None:
+        asked, done, baseline = self._asked[pair.name], self._done[pair.name], self._run(pair.baseline)
+        if not (pair.follow_ups and asked.checks):
+            return None
+        low = self._case(pair, pair.runs, pair.checks).has_low_precision
+        planned = {one.controls: one for one in pair.follow_ups}
+        for controls in next_follow_up(asked, done, pair.controls, steps=baseline.steps, low_precision=low):
+            if controls in planned:
+                return _without_needless_runs(planned[controls], baseline)
+        return None
+
+    def advance(self) -> list[PlannedRun]:
+        """Judges all that has been run. Returns the runs that are needed next: none once every verdict is final."""
+        for pair in sorted(self._plan.pairs, key=lambda pair: _sharing(pair.runs)):
+            if pair.name not in self._asked:
+                self._asked[pair.name] = self._judge(pair, pair.runs, pair.checks)
+        while True:
+            for pair, follow_up in sorted(self._waiting, key=lambda waiting: _sharing(waiting[1].runs)):
+                self._done[pair.name].append(self._judge_follow_up(pair, follow_up))
+            self._waiting = [(pair, chosen) for pair in self._plan.pairs if (chosen := self._next(pair))]
+            needed = [run for _, one in self._waiting for run in one.runs or () if run.folder not in self._outcomes]
+            if needed or not self._waiting:
+                return list(dict.fromkeys(needed))
+
+    def _low_precision(self, pair: Pair) -> Check | None:
+        for result in self._done[pair.name]:
+            if "fp32" in result.controls and result.judgement.verdict == "pass":
+                twins = (self._outcomes[folder].run for folder in result.folders)
+                return check_low_precision(self._case(pair, pair.runs, pair.checks), *twins)
+        return None
+
+    def _final(self, pair: Pair, review: Review | None) -> Judgement:
+        judgement = self._asked[pair.name]
+        if done := self._done[pair.name]:
+            judgement = with_follow_ups(judgement, done, self._low_precision(pair))
+        noise = functools.partial(self._noise, pair.baseline, pair.noise)
+        return review(pair, judgement, self._run(pair.baseline), noise) if review else judgement
+
+    def results(self, review: Review | None = None) -> list[PairResult]:
+        results = []
+        for point in self._plan.points:
+            if isinstance(point, Pair):
+                results.append(PairResult(point, _contained(functools.partial(self._final, point, review))))
+            else:
+                results.append(PairResult(point, Judgement(point.verdict, point.reason)))
+        return results
 
 
-def judge_plan(plan: Plan, outcomes: dict[str, Outcome], review: Review | None = None) -> list[PairResult]:
-    """Pairs that share a baseline are judged together, so its noise is measured once and then let go."""
-    sharing: dict[tuple[str, ...], list[Pair]] = {}
-    for pair in plan.pairs:
-        sharing.setdefault(tuple(run.folder for run in (pair.baseline, *pair.noise)), []).append(pair)
-    judgements = {}
-    for folders, pairs in sharing.items():
-        baseline, *others = (outcomes[folder].run for folder in folders)
-        noise = functools.cache(functools.partial(measure_noise, baseline, others))
-        for pair in pairs:
-            judgements[pair.name] = _contained(functools.partial(_judge_pair, pair, outcomes, noise, review))
-    return [
-        PairResult(point, judgements[point.name] if isinstance(point, Pair) else Judgement(point.verdict, point.reason))
-        for point in plan.points
-    ]
+def _sharing(runs: PairRuns | None) -> list[str]:
+    """Pairs are judged in this order, so a baseline's noise is measured once and then let go."""
+    return [run.folder for run in (runs.baseline, *runs.noise)] if runs else []
+
+
+def _without_needless_runs(follow_up: FollowUp, baseline: Run) -> FollowUp:
+    """By now it is known whether the model routes. If not, it has no ties to break."""
+    if follow_up.runs is None or read_step(baseline.folder, 1).notes["routing"]:
+        return follow_up
+    noise = tuple(run for run in follow_up.runs.noise if run.spec.noise != NoiseKind("ties"))
+    return dataclasses.replace(follow_up, runs=dataclasses.replace(follow_up.runs, noise=noise))

@@ -12,8 +12,8 @@ class Progress:
     def planned(self, plan: Plan, folder: Path) -> None:
         """The plan has been written to its folder, and nothing has been started."""
 
-    def running(self, plan: Plan) -> contextlib.AbstractContextManager[object]:
-        """A context that lasts while runs are being obtained."""
+    def running(self, count: int) -> contextlib.AbstractContextManager[object]:
+        """A context that lasts while this many runs are being obtained."""
         return contextlib.nullcontext()
 
     def say(self, text: str) -> None:

@@ -112,6 +112,8 @@ class Result:
         point, sensitivity = pair.point, pair.judgement.sensitivity
         if not (isinstance(point, Pair) and sensitivity and sensitivity.weak and point.level == "rounding"):
             return None
+        if any("fp32" in result.controls for result in pair.judgement.follow_ups):
+            return None  # twinrun has tried that itself
         side = point.baseline.spec.side
         if side.train.precision == "fp32":
             return None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator.engine.progress import Progress
@@ -36,11 +37,15 @@ class Runner:
         self._secrets = plan.secrets()
         self.outcomes: dict[str, Outcome] = {}
 
-    def missing(self, *, keep_faults: bool = False) -> list[Job]:
+    def outstanding(self, wanted: Iterable[PlannedRun]) -> list[PlannedRun]:
+        """Those of these runs, and of the runs that they need, that have no outcome yet, in the plan's order."""
+        chained = {earlier for run in wanted for earlier in run.chain}
+        return [run for run in self._plan.all_runs if run in chained and run.folder not in self.outcomes]
+
+    def missing(self, wanted: Iterable[PlannedRun], *, keep_faults: bool = False) -> list[Job]:
         """What has to run. A run that only leaves a checkpoint has to only if one that resumes it does."""
-        needed = {run for pair in self._plan.pairs for run in (pair.baseline, pair.candidate, *pair.noise)}
-        jobs = []
-        for run in reversed(self._plan.runs):
+        needed, jobs = set(wanted), []
+        for run in reversed(self.outstanding(needed)):
             if run not in needed:
                 self._progress.ended(run, "not needed")
             elif not (self._keep(run) if keep_faults else self._reuse(run)):
@@ -48,6 +53,13 @@ class Runner:
                 jobs.append(Job(run, self._folder / run.folder, variables))
                 needed.update([run.after] if run.after else [])
         return jobs[::-1]
+
+    def remove_unused(self) -> None:
+        """Removes the folders of the follow-ups that were not needed."""
+        for run in self._plan.follow_up_runs:
+            folder = self._folder / run.folder
+            if run.folder not in self.outcomes and not any(folder.rglob(files.MANIFEST)):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def trim_cache(self) -> None:
         if self._cache:

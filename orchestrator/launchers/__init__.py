@@ -70,8 +70,11 @@ class Launcher(Placement, Protocol):
     def run(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener, *, adopted: bool) -> bool:
         """True once every job has been reported as ended; False if they were detached, and go on."""
 
-    def collect(self, jobs: list[Job], folder: Path, listener: Listener) -> None:
-        """Follows the jobs that an earlier process left, until each has been reported as ended."""
+    def run_more(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
+        """As `run`, for the follow-ups of a launch whose first jobs have ended."""
+
+    def collect(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> None:
+        """Follows the jobs that an earlier process left, or starts them, until each has been reported as ended."""
 
     def standing(self, plan: Plan, folder: Path) -> Standing: ...
 

@@ -2,22 +2,31 @@
 
 import dataclasses
 import fnmatch
+import functools
 import itertools
 from collections.abc import Iterator
 
-from orchestrator.config.schema import Checks, EstimateCommandKeys, Level, MegatronKeys, Point, Request, changed_keys
+from orchestrator.config.schema import (
+    Config,
+    EstimateCommandKeys,
+    Level,
+    MegatronKeys,
+    Point,
+    Request,
+    changed_keys,
+)
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
-from orchestrator.paths import file_name
 from orchestrator.plan import differences
 from orchestrator.plan.cuda_shapes import cuda_impossibilities, default_seq_len
+from orchestrator.plan.follow_ups import plan_follow_ups
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
 from orchestrator.plan.names import Names, candidate_label, label
 from orchestrator.plan.placement import Placement, Refusal
 from orchestrator.plan.rules import impossibilities, needs_cuda
-from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, PlannedRun, Refused, RunSpec, matters_to_script
-from orchestrator.record import files
+from orchestrator.plan.runs import Runs, noise_kinds
+from orchestrator.plan.spec import Device, NoiseKind, Pair, Plan, Refused, RunSpec, matters_to_script
 
 _SAME_SIDES = (
     "The two sides are the same. Choose an experiment (+experiment=cp_equivalence; `list` shows them), "
@@ -25,17 +34,8 @@ _SAME_SIDES = (
 )
 
 
-def _with_noise(spec: RunSpec, kind: NoiseKind) -> RunSpec:
-    return dataclasses.replace(spec, noise=kind, previous=_with_noise(spec.previous, kind) if spec.previous else None)
-
-
 def _with_seq_len(side: Side, length: int) -> Side:
     return dataclasses.replace(side, train=dataclasses.replace(side.train, seq_len=length))
-
-
-def _with_strict_kernels(spec: RunSpec) -> RunSpec:
-    previous = _with_strict_kernels(spec.previous) if spec.previous else None
-    return dataclasses.replace(spec, strict_kernels=True, previous=previous)
 
 
 def _in_pair(spec: RunSpec, differing: differences.Differences) -> RunSpec:
@@ -46,10 +46,14 @@ def _in_pair(spec: RunSpec, differing: differences.Differences) -> RunSpec:
     return dataclasses.replace(spec, list_imports=True) if differences.two_environments(differing) else spec
 
 
-def _starting_from(baseline: PlannedRun, spec: RunSpec) -> tuple[RunSpec, PlannedRun | None]:
-    if not baseline.spec.saves_weights:
-        return spec, None
-    return dataclasses.replace(spec, saves_weights=False, weights_from=baseline.spec.identity), baseline
+def _noise(baseline: RunSpec, level: Level, config: Config) -> list[NoiseKind]:
+    checks = config.checks
+    if not checks.probe:
+        return []
+    roundings = checks.noise.runs if level == "rounding" or config.golden.dir else 0
+    # A built-in recipe repeats itself on a CPU. Elsewhere that must be shown at every level, as for an effect.
+    may_vary = baseline.side.is_script or baseline.device == "cuda" or "effect" in checks.require
+    return noise_kinds(baseline, repeat=may_vary or roundings > 0, roundings=roundings)
 
 
 def _script_notes(*specs: RunSpec) -> Iterator[str]:
@@ -62,8 +66,7 @@ def _script_notes(*specs: RunSpec) -> Iterator[str]:
 class _Planner:
     def __init__(self, placement: Placement, reader: InputReader) -> None:
         self._placement, self._reader = placement, reader
-        self.runs: dict[str, PlannedRun] = {}
-        self._folders, self._pair_names = Names(), Names()
+        self.runs, self._pair_names = Runs(), Names()
 
     def _spec(self, point: Point, inputs: Inputs, device: Device, *, dropout: bool) -> RunSpec:
         model = inputs.model
@@ -93,37 +96,6 @@ class _Planner:
                 raise Refusal("error" if point.config.device == "auto" else "skipped", reason)
         assert spec
         return spec
-
-    def _run(self, spec: RunSpec, name: str, after: PlannedRun | None = None) -> PlannedRun:
-        if spec.identity not in self.runs:
-            safe = file_name(name)
-            if spec.side.is_script:  # its {output_dir} may end up in a Hydra override, or in a list
-                safe = safe.replace("=", "-").replace(",", "_")
-            self._add(spec, f"runs/{self._folders.unique(safe)}", after)
-        return self.runs[spec.identity]
-
-    def _add(self, spec: RunSpec, folder: str, after: PlannedRun | None = None) -> PlannedRun:
-        if spec.identity not in self.runs:
-            earlier = spec.previous
-            stem = folder.partition("+to_step_")[0]
-            after = self._add(earlier, f"{stem}+to_step_{earlier.last_step}") if earlier else after
-            self.runs[spec.identity] = PlannedRun(folder, spec, after)
-        return self.runs[spec.identity]
-
-    def _noise(self, baseline: PlannedRun, level: Level, checks: Checks) -> tuple[PlannedRun, ...]:
-        """The baseline's noise runs. Whether a script routes its tokens is not known beforehand."""
-        spec, kinds = baseline.spec, [NoiseKind("repeat")]
-        # A built-in recipe repeats itself on a CPU. Elsewhere that must be shown at every level, as for an effect.
-        needs_repeat = spec.side.is_script or spec.device == "cuda" or "effect" in checks.require
-        if not checks.probe or not (level == "rounding" or needs_repeat):
-            return ()
-        if level == "rounding":
-            kinds += [NoiseKind("rounding", seed) for seed in range(1, checks.noise.runs + 1)]
-            kinds += [NoiseKind("ties")] if spec.side.is_script or spec.model.size("num_experts") else []
-        spec, after = _starting_from(baseline, dataclasses.replace(spec, list_imports=False))
-        return tuple(
-            self._add(_with_noise(spec, kind), f"{baseline.folder}/{files.NOISE}/{kind.name}", after) for kind in kinds
-        )
 
     def _name(self, point: Point, otherwise: str) -> str:
         return self._pair_names.unique("/".join(filter(None, (point.group, label(point.axes)))) or otherwise)
@@ -161,10 +133,10 @@ class _Planner:
         checks = point.config.checks
         level = checks.level or differences.default_level(differing, ours.recorded, theirs.recorded)
         if device == "cuda" and level == "exact":
-            ours, theirs = _with_strict_kernels(ours), _with_strict_kernels(theirs)
+            strict = functools.partial(dataclasses.replace, strict_kernels=True)
+            ours, theirs = ours.in_each_segment(strict), theirs.in_each_segment(strict)
         name, known = self._name(point, point.case or candidate_label(differing)), point.config.known_failure
-        baseline = self._run(ours, "baseline")
-        theirs, after = _starting_from(baseline, theirs)
+        runs = self.runs.of_pair(name, ours, theirs, _noise(ours, level, point.config))
         return Pair(
             name=name,
             axes=point.axes,
@@ -173,12 +145,20 @@ class _Planner:
             level=level,
             checks=checks,
             notes=tuple(notes),
-            baseline=baseline,
-            candidate=self._run(theirs, name, after),
-            noise=self._noise(baseline, "rounding" if point.config.golden.dir else level, checks),
+            baseline=runs.baseline,
+            candidate=runs.candidate,
+            noise=runs.noise,
+            controls=point.config.controls,
             group=point.group,
             known_failure=known if known.reason and fnmatch.fnmatchcase(label(point.axes), known.pairs) else None,
         )
+
+    def with_follow_ups(self, pair: Pair | Refused, point: Point) -> Pair | Refused:
+        """Call once every pair has been planned, so that a follow-up shares what another pair runs anyway."""
+        if isinstance(pair, Refused):
+            return pair
+        follow_ups = plan_follow_ups(pair, self.runs, self._placement, point.config.estimate)
+        return dataclasses.replace(pair, follow_ups=follow_ups)
 
     def plan(self, point: Point) -> Pair | Refused:
         needs_probe = [name for name in point.config.checks.require if name not in ("loss", "grad_norm")]
@@ -224,7 +204,8 @@ def build_plan(request: Request, placement: Placement, *, fetch_weights: bool) -
         else point
         for point in points
     )
-    if not planner.runs:
+    runs = planner.runs.so_far()
+    if not runs:
         refused = [point for point in points if isinstance(point, Refused)]
         reasons = "".join(f"\n  {point.name}: {point.reason}" for point in refused[:10])
         raise UsageError(refused[0].reason if len(refused) == 1 else f"No point of this sweep can run.{reasons}")
@@ -232,6 +213,7 @@ def build_plan(request: Request, placement: Placement, *, fetch_weights: bool) -
         name=request.name,
         program=request.program,
         launcher=request.config.launcher,
-        points=points,
-        runs=tuple(planner.runs.values()),
+        points=tuple(map(planner.with_follow_ups, points, request.points)),
+        runs=runs,
+        follow_up_runs=planner.runs.so_far()[len(runs) :],
     )

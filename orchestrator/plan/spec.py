@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from orchestrator import paths
 from orchestrator.config import trees
-from orchestrator.config.schema import Checks, Golden, History, KnownFailure, LauncherConfig, Level
+from orchestrator.config.schema import Checks, Controls, Golden, History, KnownFailure, LauncherConfig, Level
 from orchestrator.config.side import Side
 from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.inputs.documents import Documents
@@ -15,7 +16,7 @@ from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.inputs.model import ModelSource
 from orchestrator.plan.layout import fsdp1_strategy, reshards
 from orchestrator.record import files
-from orchestrator.record.spec import NoiseKind, RecordedSpec
+from orchestrator.record.spec import NoiseKind, RecordedSpec, Rewind
 from orchestrator.secrets import Secrets
 
 Device = Literal["cpu", "cuda"]
@@ -53,12 +54,23 @@ class RunSpec:
     may_cache: bool = True
     list_imports: bool = False  # to prove that two environments differ
     strict_kernels: bool = False  # on CUDA, only those that are deterministic
+    force_fp32: bool = False  # whatever the script asks for
+    rewind: Rewind | None = None
     saves_weights: bool = False
     weights_from: str | None = None  # the identity of the run whose initial weights this one is given
     noise: NoiseKind | None = None
     # A side that stops and resumes is a chain of runs. The record of the last covers them all.
     previous: "RunSpec | None" = None
     stop_after: int | None = None
+
+    @property
+    def segments(self) -> list["RunSpec"]:
+        """The runs that this one resumes, and then itself."""
+        return [*(self.previous.segments if self.previous else ()), self]
+
+    def in_each_segment(self, change: "Callable[[RunSpec], RunSpec]") -> "RunSpec":
+        previous = self.previous.in_each_segment(change) if self.previous else None
+        return dataclasses.replace(change(self), previous=previous)
 
     @property
     def first_step(self) -> int:
@@ -124,6 +136,8 @@ class RunSpec:
             "threads": self.threads,
             "cpu_bridge": self.cpu_bridge,
             "strict_kernels": self.strict_kernels,
+            "force_fp32": self.force_fp32,
+            "rewind": dataclasses.asdict(self.rewind) if self.rewind else None,
             "probe": self.probe,
             "noise": dataclasses.asdict(self.noise) if self.noise else None,
         }
@@ -152,6 +166,25 @@ class PlannedRun:
         return self.folder.removeprefix("runs/")
 
 
+@dataclass(frozen=True)
+class PairRuns:
+    baseline: PlannedRun
+    candidate: PlannedRun
+    noise: tuple[PlannedRun, ...]
+
+    def __iter__(self) -> Iterator[PlannedRun]:
+        return iter((self.baseline, self.candidate, *self.noise))
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """The same pair under some controls. It runs only if the pair's verdict needs it."""
+
+    controls: tuple[str, ...]
+    runs: PairRuns | None
+    refusal: str = ""  # why it has no runs
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pair:
     name: str
@@ -166,6 +199,12 @@ class Pair:
     noise: tuple[PlannedRun, ...]
     group: str = ""
     known_failure: KnownFailure | None = None
+    controls: Controls = dataclasses.field(default_factory=Controls)
+    follow_ups: tuple[FollowUp, ...] = ()
+
+    @property
+    def runs(self) -> PairRuns:
+        return PairRuns(self.baseline, self.candidate, self.noise)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,7 +237,12 @@ class Plan:
     launcher: LauncherConfig
     points: tuple[Pair | Refused, ...]
     runs: tuple[PlannedRun, ...]
+    follow_up_runs: tuple[PlannedRun, ...] = ()  # those that only follow-ups need
     metadata: LaunchMetadata = dataclasses.field(default_factory=LaunchMetadata)
+
+    @property
+    def all_runs(self) -> tuple[PlannedRun, ...]:
+        return (*self.runs, *self.follow_up_runs)
 
     def secrets(self) -> Secrets:
         return Secrets(run.spec.side.env for run in self.runs)

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config import trees
-from orchestrator.config.schema import SIDES, Checks, KnownFailure, LauncherConfig, Level
+from orchestrator.config.schema import SIDES, Checks, Controls, KnownFailure, LauncherConfig, Level
 from orchestrator.errors import UsageError
-from orchestrator.plan.spec import LaunchMetadata, Pair, Plan, PlannedRun, Refused, RunSpec
+from orchestrator.plan.spec import FollowUp, LaunchMetadata, Pair, PairRuns, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
 
 FORMAT_VERSION = 1
@@ -23,6 +23,14 @@ class _Run:
     key: str
     after: str | None
     spec: RunSpec
+    follow_up: bool = False  # whether only follow-ups need it
+
+
+@dataclass(frozen=True)
+class _FollowUp:
+    controls: tuple[str, ...]
+    runs: list[str]  # the baseline, the candidate, and the noise runs
+    refusal: str
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class _Pair:
     noise: tuple[str, ...]
     group: str
     known_failure: KnownFailure | None
+    controls: Controls = dataclasses.field(default_factory=Controls)
+    follow_ups: tuple[_FollowUp, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,11 +62,11 @@ class _Document:
     occasion: LaunchMetadata
 
 
-def _stored_run(run: PlannedRun, key: str) -> _Run:
+def _stored_run(run: PlannedRun, key: str, *, follow_up: bool) -> _Run:
     """The run's folder holds its documents already, and secrets are never written."""
     side = dataclasses.replace(run.spec.side, env=trees.hide_secrets(run.spec.side.env, "env."))
     spec = dataclasses.replace(run.spec, side=side, previous=None, documents=None)
-    return _Run(run.folder, key, run.after.folder if run.after else None, spec)
+    return _Run(run.folder, key, run.after.folder if run.after else None, spec, follow_up)
 
 
 def _stored_point(point: Pair | Refused) -> _Pair | Refused:
@@ -65,11 +75,15 @@ def _stored_point(point: Pair | Refused) -> _Pair | Refused:
         return point
     runs: dict[str, Any] = {side: getattr(point, side).folder for side in SIDES}
     runs["noise"] = tuple(run.folder for run in point.noise)
+    runs["follow_ups"] = tuple(
+        _FollowUp(one.controls, [run.folder for run in one.runs or ()], one.refusal) for one in point.follow_ups
+    )
     return _Pair(**vars(point) | runs)
 
 
 def save_plan(folder: Path, plan: Plan, keys: dict[str, str]) -> None:
-    runs = [_stored_run(run, keys[run.folder]) for run in plan.runs]
+    runs = [_stored_run(run, keys[run.folder], follow_up=False) for run in plan.runs]
+    runs += [_stored_run(run, keys[run.folder], follow_up=True) for run in plan.follow_up_runs]
     document = _Document(
         FORMAT_VERSION,
         plan.name,
@@ -101,11 +115,18 @@ def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
             after,
         )
 
+    def follow_up(stored: _FollowUp) -> FollowUp:
+        if not stored.runs:
+            return FollowUp(stored.controls, None, stored.refusal)
+        baseline, candidate, *noise = (runs[name] for name in stored.runs)
+        return FollowUp(stored.controls, PairRuns(baseline, candidate, tuple(noise)))
+
     def point(stored: _Pair | Refused) -> Pair | Refused:
         if isinstance(stored, Refused):
             return stored
         found: dict[str, Any] = {side: runs[getattr(stored, side)] for side in SIDES}
         found["noise"] = tuple(runs[name] for name in stored.noise)
+        found["follow_ups"] = tuple(map(follow_up, stored.follow_ups))
         return Pair(**vars(stored) | found)
 
     plan = Plan(
@@ -113,7 +134,8 @@ def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
         program=document.program,
         launcher=document.launcher,
         points=tuple(map(point, document.points)),
-        runs=tuple(runs.values()),
+        runs=tuple(runs[run.folder] for run in document.runs if not run.follow_up),
+        follow_up_runs=tuple(runs[run.folder] for run in document.runs if run.follow_up),
         metadata=document.occasion,
     )
     return plan, {run.folder: run.key for run in document.runs}

@@ -86,7 +86,9 @@ class Merge:
     def _merge_step(self, number: int) -> None:
         if self._has_new_tensors(number):
             self._learn_tensors()
-        sums = {quantity: self._sum(quantity, number) for quantity in ("gradient", "clipping", "weights")}
+        rewound = "start.sketch" in self._read(number, 0).tensors
+        quantities = ("gradient", "clipping", "weights", *(["start"] if rewound else []))
+        sums = {quantity: self._sum(quantity, number) for quantity in quantities}
         activations, batch = {quantity: ActivationSum(quantity) for quantity in _ACTIVATIONS}, BatchSum()
         rates = torch.full((len(self._model.parameters),), math.nan, dtype=torch.float64)
         in_training = torch.zeros(len(rates), dtype=torch.bool)
@@ -105,12 +107,17 @@ class Merge:
         for field, table in weights.items():
             table[~in_training] = self._weights[field][~in_training]
         # Sketches are linear, so no rank ever keeps a copy of its weights to find the update.
-        tensors = _named("update", weights | {"sketch": weights["sketch"] - self._weights["sketch"]})
+        before = self._weights["sketch"]
+        if rewound:
+            before = sums["start"].result()["sketch"].where(in_training[:, None], before)
+        tensors = _named("update", weights | {"sketch": weights["sketch"] - before})
         tensors |= _named("gradient", sums["gradient"].result()) | _named("clipping", sums["clipping"].result())
         tensors["batch"], copies = batch.result()
         for quantity, activation_sum in activations.items():
             tensors |= _named(quantity, activation_sum.result(copies))
-        notes = {"inputs": batch.inputs} | {quantity: found.shapes for quantity, found in activations.items()}
+        notes = {"inputs": batch.inputs, "rewound": rewound} | {
+            quantity: found.shapes for quantity, found in activations.items()
+        }
         write_tensors(self._folder / files.probe_step(number), tensors | {"lr": rates}, notes)
         self._weights = weights
 

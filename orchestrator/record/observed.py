@@ -117,6 +117,8 @@ class OptionalFacts:
     tf32_allowed: list[str] | None = None  # the kinds of operation for which torch's flags allow it
     tf32: bool | None = None  # whether the GPU followed those flags
     deterministic: str | None = None  # torch's mode: `off`, `warn` or `strict`
+    adaptive_eps: float | None = None  # the smallest `eps` of any optimizer, as Adam has one
+    kinks: list[int] | None = None  # by step, a digest of the branches that ReLUs and their like took. Ranks' add up
     options: dict[str, Any] | None = None  # by key, what an option's own `observe` returned
 
 

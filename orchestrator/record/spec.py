@@ -18,6 +18,12 @@ class NoiseKind:
 
 
 @dataclass(frozen=True)
+class Rewind:
+    every: int  # steps, after which the weights are put back
+    anchors: list[int]  # the steps after which a side resumes, and whose weights are put back from then on
+
+
+@dataclass(frozen=True)
 class RecordedModel:
     folder: str | None
     tokenizer: str | None
@@ -46,6 +52,8 @@ class RecordedSpec:
     probe: bool
     noise: NoiseKind | None
     strict_kernels: bool = False
+    force_fp32: bool = False
+    rewind: Rewind | None = None
     previous_folder: str | None = None
     weights_folder: str | None = None
 

@@ -1,9 +1,11 @@
 """`result.json`, from which every other report is made."""
 
 import dataclasses
+import itertools
 from importlib import metadata
 from typing import Any
 
+from orchestrator.checks.verdict import FollowUpResult
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
 from orchestrator.engine.result import Given, PairResult, Past, Result
@@ -31,6 +33,18 @@ def _side(result: Result, planned: PlannedRun) -> dict[str, Any]:
     }
 
 
+def _follow_up(result: FollowUpResult) -> dict[str, Any]:
+    judgement = result.judgement
+    return {
+        "controls": result.controls,
+        "verdict": judgement.verdict,
+        "reason": judgement.reason,
+        "first_divergence": dataclasses.asdict(judgement.first_divergence) if judgement.first_divergence else None,
+        "sensitivity": dataclasses.asdict(judgement.sensitivity) if judgement.sensitivity else None,
+        **dict(itertools.zip_longest(SIDES, result.folders)),
+    }
+
+
 def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
     point, judgement = pair.point, pair.judgement
     document: dict[str, Any] = {
@@ -53,6 +67,7 @@ def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
         "unproven": judgement.unproven,
         "not_checked": judgement.not_checked,
         "bit_identical": judgement.bit_identical,
+        "follow_ups": list(map(_follow_up, judgement.follow_ups)),
     }
     if isinstance(point, Given):
         document |= {

@@ -48,5 +48,9 @@ def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | No
     )
     if most_rows and len(plan.points) > most_rows:
         console.print(f"  and {len(plan.points) - most_rows:,} more, which `plan` lists")
+    if plan.follow_up_runs:
+        console.print(
+            f"  follow-ups for pairs that are not sharp would take up to {len(plan.follow_up_runs):,} more runs"
+        )
     for note in dict.fromkeys(note for pair in plan.pairs for note in pair.notes):
         console.print(f"  {note}", soft_wrap=True)

@@ -33,8 +33,8 @@ class ConsoleProgress(Progress):
         show_plan(self._console, plan, folder)
 
     @contextlib.contextmanager
-    def running(self, plan: Plan) -> Iterator[None]:
-        self._total, self._ended = len(plan.runs), 0
+    def running(self, count: int) -> Iterator[None]:
+        self._total, self._ended = count, 0
         with self._bars if self._console.is_terminal else contextlib.nullcontext():
             yield
 

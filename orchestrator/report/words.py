@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.checks.verdict import percent
 from orchestrator.engine.result import KNOWN_FAILURE
 from orchestrator.report.console import size
-from orchestrator.wording import plural
+from orchestrator.wording import describe_steps, plural
 
 Document = dict[str, Any]
 
@@ -108,9 +108,15 @@ def pair_history(pair: Document) -> str | None:
     return f"{line}; changed: {'; '.join(changed[:_MOST_CHANGES])}{more}"
 
 
+def follow_up_lines(pair: Document) -> list[str]:
+    """A line for each follow-up that was run. Older results have none."""
+    ran = [one for one in pair.get("follow_ups", ()) if one["baseline"]]
+    return [f"follow-up with {' and '.join(one['controls'])}: {one['verdict']} ({one['candidate']})" for one in ran]
+
+
 def explanation(pair: Document) -> list[str]:
     """What there is to say beyond the reason, which holds the first finding."""
-    return [*pair["diagnosis"][1:], *_known_failure(pair), *filter(None, [pair_history(pair)])]
+    return [*pair["diagnosis"][1:], *follow_up_lines(pair), *_known_failure(pair), *filter(None, [pair_history(pair)])]
 
 
 def night_lines(document: Document) -> Iterator[str]:
@@ -202,6 +208,9 @@ def short_reason(pair: Document) -> str:
         return "; ".join(independent)
     if pair["verdict"] != "pass" or not (pair["sensitivity"] or {}).get("worst_tensor"):
         return pair["reason"]
-    worst = percent(pair["sensitivity"]["worst_tensor"])
-    weak = " (weak)" if pair["sensitivity"]["weak"] else ""
-    return "; ".join([f"a gradient error above {worst} at step 1 would have been caught{weak}", *caveats(pair)])
+    sensitivity = pair["sensitivity"]
+    worth = f"a gradient error above {percent(sensitivity['all_steps'])} would have been caught"
+    if sensitivity["weak"]:
+        steps = sensitivity.get("weak_steps")
+        worth += f" (weak at {describe_steps(steps)})" if steps else " (weak)"
+    return "; ".join([worth, *caveats(pair)])

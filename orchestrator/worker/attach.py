@@ -7,13 +7,17 @@ import torch
 
 from orchestrator.record import files
 from orchestrator.record.spec import RecordedSpec
+from orchestrator.worker.controls.fp32 import force_fp32
 from orchestrator.worker.controls.kernels import control_kernels
 from orchestrator.worker.controls.perturbation import Perturbation
+from orchestrator.worker.controls.rewind import Rewinder
+from orchestrator.worker.controls.smooth_kinks import smooth_kinks
 from orchestrator.worker.controls.start_weights import StartWeights
 from orchestrator.worker.cpu_bridge import install_bridge
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.kinks import Kinks
 from orchestrator.worker.probe.recorder import Recorder
 from orchestrator.worker.steps import StepTally
 from orchestrator.worker.tracker import Tracker
@@ -47,12 +51,18 @@ def _controls(spec: RecordedSpec, planned_in: Path, folder: Path) -> list[Observ
 def attach(spec: RecordedSpec, planned_in: Path, folder: Path, rank: int) -> tuple[Tracker, Facts]:
     """`planned_in` holds the run's spec, and `folder` gets what it writes."""
     control_kernels(spec)
+    if spec.force_fp32:
+        force_fp32()
     facts = Facts(is_script=spec.is_script)
     facts.seen.cpu_bridge = spec.cpu_bridge and install_bridge(spec.device)
     # The controls come first, so that the probe sees what they did.
     observers = _controls(spec, planned_in, folder)
     if spec.probe:
-        observers.append(Recorder(spec, folder, rank))
+        recorder = Recorder(spec, folder, rank)
+        observers += [recorder, Kinks(facts.kinks)]
+        if spec.rewind:  # after the probe, which must first see where the step led
+            observers.append(Rewinder(spec.rewind, recorder.weights_put_back))
+            smooth_kinks()
     observers.append(facts)
     if rank == 0:
         observers.append(_Progress(folder / files.PROGRESS, spec.first_step))

@@ -136,6 +136,9 @@ class Facts(Observer):
             self.seen.tf32_allowed = sorted({*allowed, *(self.seen.tf32_allowed or ())})
             self.seen.tf32 = bool(self.seen.tf32_allowed) and kernel_facts.follows_tf32_flags(self.draws.device)
 
+    def kinks(self, digests: list[int]) -> None:
+        self.seen.kinks = digests
+
     def recomputed(self, module: torch.nn.Module, *, outermost: bool) -> None:
         self.seen.recomputed_modules += 1
         if outermost:
@@ -146,6 +149,9 @@ class Facts(Observer):
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         _add(self.seen.optimizers, type(optimizer).__name__.lower())
+        if not self.seen.steps:
+            given = [self.seen.adaptive_eps, *(group.get("eps") for group in optimizer.param_groups)]
+            self.seen.adaptive_eps = min((eps for eps in given if isinstance(eps, float)), default=None)
         self.seen.optimizer_steps_in_backward += module_calls.in_backward()
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

@@ -2,22 +2,27 @@
 
 import os
 import re
+from typing import Any
 
 import torch
 
 _ATTENTION = re.compile(r"ScaledDotProduct(\w+?)Attention")
 
 
-def attention_kernels(roots: list[torch.Tensor]) -> list[str]:
-    """The fused attention kernels in the graph behind these tensors: `flash`, `efficient` or `cudnn`."""
+def graph_nodes(roots: list[torch.Tensor]) -> set[Any]:
+    """Every node of the backward graph behind these tensors."""
     waiting = [root.grad_fn for root in roots if root.grad_fn]
-    visited, names = set(waiting), set()
+    visited = set(waiting)
     while waiting:
-        node = waiting.pop()
-        names.add(type(node).__name__)
-        earlier = {found for found, _ in node.next_functions if found is not None} - visited
+        earlier = {found for found, _ in waiting.pop().next_functions if found is not None} - visited
         visited |= earlier
         waiting += earlier
+    return visited
+
+
+def attention_kernels(roots: list[torch.Tensor]) -> list[str]:
+    """The fused attention kernels in the graph behind these tensors: `flash`, `efficient` or `cudnn`."""
+    names = {type(node).__name__ for node in graph_nodes(roots)}
     return sorted({found[1].lower() for found in map(_ATTENTION.match, names) if found})
 
 

@@ -76,6 +76,11 @@ def _findings(first: Divergence, checks: list[Check]) -> Iterator[str]:
                 yield from check.findings
 
 
+def first_difference(first: Divergence, finding: str) -> str:
+    where = _WORDS.get(first.quantity, f"the {first.quantity}")
+    return f"The runs first differ at step {first.step}, in {where}: {finding}."
+
+
 def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
     findings, quantity = list(_findings(first, checks)), first.quantity
     guesses = (
@@ -83,6 +88,5 @@ def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
         *_causes_in_scripts(quantity, case),
     )
     causes = tuple(f"likely cause: {guess}" for guess in guesses)
-    where = _WORDS.get(quantity, f"the {quantity}")
-    reason = f"The runs first differ at step {first.step}, in {where}: {findings[0]}."
+    reason = first_difference(first, findings[0])
     return Explanation(reason, (*findings, *causes, *_advice(quantity, case, checks)), causes)

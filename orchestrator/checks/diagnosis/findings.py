@@ -25,8 +25,9 @@ def tensor_findings(evidence: Evidence, quantity: str, step: int, column: int, o
     if not distance.other_norm[step][everything].any():
         yield f"every {noun} is zero in the candidate"
         return
+    differs_in_length = (distance.dense_error > limit)[step].any()  # as it does not after a faint decay
     for among, which in ((everything, f"every {noun} is"), (over, f"{count} of {total} {noun}s are")):
-        if factor := patterns.common_factor(distance, limit, step, among):
+        if differs_in_length and (factor := patterns.common_factor(distance, limit, step, among)):
             fraction = patterns.fraction(factor) if among is everything else None
             plainly = f"the {noun}s are {fraction} of the baseline's: " if fraction else ""
             yield f"{plainly}{which} {patterns.describe_factor(factor, evidence.baseline, evidence.candidate)}"

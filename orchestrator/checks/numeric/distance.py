@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.checks.numeric.updates import UpdateAnalysis
 from orchestrator.record.run import Run
 from orchestrator.record.trace import ModelTensors, Step, fold, read_step
 
@@ -34,6 +35,10 @@ class Distance:
     spread_ranks: torch.Tensor
     other_spread: torch.Tensor
     other_spread_ranks: torch.Tensor
+    # The rest mean something only for updates.
+    dense_error: torch.Tensor  # without the few elements that Adam can have blown up; elsewhere the error
+    along_weights: torch.Tensor  # the part of the difference that is a multiple of the weights, as a decay is
+    drift: torch.Tensor  # how far apart the two runs' weights were when the step began
 
     @property
     def relative(self) -> torch.Tensor:
@@ -66,6 +71,7 @@ class Comparison:
     batches: list[BatchDifference]  # one for each step at which they differ
     unseen_batches: list[int]  # the steps at which the models were given no input of the same name
     rows: tuple[int, int]  # that all ranks together saw at step 1
+    rewound: list[int]  # the steps that began from weights that were put back
 
     def __getitem__(self, quantity: str) -> Distance:
         return self.distances[quantity]
@@ -74,15 +80,16 @@ class Comparison:
 def _fields(ours: torch.Tensor, theirs: torch.Tensor, **known: torch.Tensor) -> Fields:
     width = min(ours.shape[1], theirs.shape[1])  # a golden's sketches are shorter
     ours, theirs = fold(ours.double(), width), fold(theirs.double(), width)
-    norm = ours.norm(dim=1)
+    norm, error = ours.norm(dim=1), (theirs - ours).norm(dim=1)
     return {
         "norm": norm,
         "other_norm": theirs.norm(dim=1),
-        "error": (theirs - ours).norm(dim=1),
+        "error": error,
+        "dense_error": error,
         "dot": (ours * theirs).sum(1),
         "same_bits": (ours == theirs).all(1),
         "sketched_norm": norm,
-        **dict.fromkeys(("spread", "other_spread"), torch.zeros_like(norm)),
+        **dict.fromkeys(("spread", "other_spread", "along_weights", "drift"), torch.zeros_like(norm)),
         **dict.fromkeys(("spread_ranks", "other_spread_ranks"), torch.zeros(len(norm), 2, dtype=torch.int64)),
     } | known
 
@@ -149,7 +156,7 @@ def _shapes(model: ModelTensors) -> dict[str, Any]:
     return {name: parameter.shape for name, parameter in model.parameters.items()}
 
 
-def compare(baseline: Run, other: Run) -> Comparison:
+def compare(baseline: Run, other: Run, most_steps: int | None = None) -> Comparison:
     starts = read_step(baseline.folder, 0), read_step(other.folder, 0)
     models = ModelTensors.of(starts[0]), ModelTensors.of(starts[1])
     parameters = list(models[0].parameters)
@@ -161,16 +168,23 @@ def compare(baseline: Run, other: Run) -> Comparison:
     found: dict[str, list[Fields]] = {quantity: [] for quantity in names}
     initial = [starts[0]["weights.sketch"].double(), _rows(starts[1]["weights.sketch"], index).double()]
     moved = [torch.zeros_like(sketch) for sketch in initial]
+    sizes = torch.tensor([math.prod(found.shape) for found in models[0].parameters.values()])
+    updates, rewound = UpdateAnalysis(initial[0], initial[1].shape[1], sizes, other.first_rank.adaptive_eps), []
     rates, inputs, unseen = [], [], []
     batches: list[BatchDifference] = []
-    steps = min(baseline.probed_steps, other.probed_steps)
+    steps = min(baseline.probed_steps, other.probed_steps, most_steps or baseline.probed_steps)
     for number in range(1, steps + 1):
         ours, theirs = read_step(baseline.folder, number), read_step(other.folder, number)
         for quantity in PARAMETER_QUANTITIES:
             found[quantity].append(_parameter_fields(quantity, ours, theirs, index))
         for quantity in ACTIVATION_QUANTITIES:
             found[quantity].append(_activation_fields(quantity, names[quantity], ours, theirs))
-        moved = [moved[0] + ours["update.sketch"], moved[1] + _rows(theirs["update.sketch"], index)]
+        if ours.notes.get("rewound"):
+            rewound.append(number)
+            updates.rewind()
+        sketches = ours["update.sketch"], _rows(theirs["update.sketch"], index)
+        found["update"][-1] |= updates.step(*sketches, ours["lr"], found["clipping"][-1]["error"])
+        moved = [moved[0] + sketches[0], moved[1] + sketches[1]]
         rates.append(torch.stack([ours["lr"], _rows(theirs["lr"], index)]))
         if shared := [name for name in ours.notes["inputs"] if name in theirs.notes["inputs"]]:
             inputs = shared
@@ -186,4 +200,4 @@ def compare(baseline: Run, other: Run) -> Comparison:
     distances |= {quantity: _distance(parameters, [fields]) for quantity, fields in once.items()}
     ours_rates, theirs_rates = torch.stack(rates).unbind(1)
     seen = len(first["batch"]), len(read_step(other.folder, 1)["batch"])
-    return Comparison(steps, *models, distances, (ours_rates, theirs_rates), inputs, batches, unseen, seen)
+    return Comparison(steps, *models, distances, (ours_rates, theirs_rates), inputs, batches, unseen, seen, rewound)

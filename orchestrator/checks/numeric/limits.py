@@ -9,6 +9,8 @@ from orchestrator.config.schema import Sqnr
 
 # Sketches are summed in fp32, in an order that depends on the layout.
 RESOLUTION = 1e-6
+# Adam turns the smallest errors into whole steps. An update that is missing is off by 1, and one that is negated by 2.
+_UNLIKE = 0.9
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class Limits:
     error: dict[str, torch.Tensor]
     scale: dict[str, torch.Tensor]  # by step: on one factor fitted over all tensors
     scale_weights: dict[str, torch.Tensor]
+    drift: torch.Tensor | None = (
+        None  # by step, the factor on the noise for weights that are further apart than its own
+    )
     bits: bool = False  # whether bits must be equal too
 
 
@@ -37,6 +42,18 @@ def zero_gradient(comparison: Comparison) -> torch.Tensor:
     return gradient.compared.any(0) & (typical < 1e-4 * typical[typical > 0].nanmedian())
 
 
+def stray_decay(comparison: Comparison, limit: torch.Tensor) -> torch.Tensor:
+    """By step and tensor, whether the updates differ by a multiple of the weights.
+
+    Rounding points every way, so such a difference stands out of it at a tenth of the limit on its length.
+    """
+    update = comparison["update"]
+    sizes = torch.tensor([torch.Size(found.shape).numel() for found in comparison.ours.parameters.values()])
+    share = torch.where(sizes >= 256, 0.7, 0.9)
+    size = update.along_weights.abs()
+    return (size > share * update.dense_error) & (size > 0.1 * limit) & (sizes >= 32) & update.compared
+
+
 def resolution(distance: Distance) -> torch.Tensor:
     return RESOLUTION * distance.sketched_norm
 
@@ -52,8 +69,11 @@ def approximate_limits(comparison: Comparison, sqnr: Sqnr) -> Limits:
     rounding_only = zero_gradient(comparison)
     error = {quantity: allowed(quantity, sqnr.outputs) for quantity in ("output", "module")}
     for quantity in ("gradient", "clipping"):
-        error[quantity] = allowed(quantity, sqnr.gradients).where(~rounding_only, torch.inf)
-        error[quantity][1:] = torch.inf  # once the weights have drifted apart, gradients say little
+        # A small tensor's gradient may happen to be near zero at some step.
+        usual = comparison[quantity].norm.median(0, keepdim=True).values * 10 ** (-sqnr.gradients / 20)
+        error[quantity] = allowed(quantity, sqnr.gradients)
+        error[quantity][1:] = torch.maximum(error[quantity][1:], usual)
+        error[quantity][:, rounding_only] = torch.inf
     # A tensor that starts at zero is all update, and Adam blows the smallest errors up there.
     all_update = rounding_only | (comparison["weights"].norm == 0)
     error["final"] = allowed("final", sqnr.weights).where(~all_update, torch.inf)
@@ -62,5 +82,12 @@ def approximate_limits(comparison: Comparison, sqnr: Sqnr) -> Limits:
         for name, found in comparison.ours.parameters.items()
     )
     error["weights"] = resolution(comparison["weights"]) if same_dtypes else allowed("weights", 40)
-    error["update"] = torch.full_like(comparison["update"].norm, torch.inf)
+    update = comparison["update"]
+    judged = ~rounding_only & same_dtypes  # weights of a narrower type round their updates away
+    error["update"] = (_UNLIKE * update.norm + resolution(update)).where(judged, torch.inf)
+    if not comparison.rewound:
+        # Once the weights have drifted apart, a large error may be no fault. It is left to a run with rewinds.
+        for quantity, first in (("gradient", 1), ("clipping", 1), ("update", 0)):
+            over = comparison[quantity].dense_error[first:] > error[quantity][first:]
+            error[quantity][first:][over] = torch.inf
     return Limits(error, {}, {})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.checks.numeric.distance import PARAMETER_QUANTITIES, Comparison, Distance, compare
-from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution
+from orchestrator.checks.numeric.limits import RESOLUTION, Limits, fitted_scale, resolution, zero_gradient
 from orchestrator.record.run import BadRecord, Run
 
 _QUANTITIES = ("output", "module", "routing", "gradient", "clipping", "update")
@@ -17,6 +17,8 @@ UNITS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _VECTOR_MARGIN = 2.0
 # The part of a typical tensor's noise that is taken to be common to all tensors, at the least.
 _COMMON_PART = 0.2
+# How much further than the noise runs' weights a correct pair's commonly drift, in the tensor that drifts most.
+_USUAL_DRIFT = 2.0
 
 
 @dataclass(frozen=True)
@@ -112,32 +114,45 @@ def _largest(values: list[torch.Tensor], samples: list[Sample], tie: int | None)
     return torch.stack(counted).amax(0)
 
 
-def _noise(distance: Distance, measured: torch.Tensor) -> torch.Tensor:
+def _so_far(values: torch.Tensor, rewound: list[int]) -> torch.Tensor:
+    """By step, the largest value since the weights were last put back, and never less than the first."""
+    cycles = values.tensor_split([step - 1 for step in rewound])
+    return torch.maximum(torch.cat([cycle.cummax(0).values for cycle in cycles if len(cycle)]), values[:1])
+
+
+def pooled_noise(distance: Distance, measured: torch.Tensor, rewound: list[int]) -> torch.Tensor:
     """A few runs can underestimate one tensor's noise by luck, so none gets less than is typical at its step,
     nor less than it had at an earlier one."""
     relative = (measured / distance.norm).where(distance.norm > 0, torch.nan)
     typical = relative.nanmedian(dim=1, keepdim=True).values.nan_to_num(0.0) if distance.names else relative
-    pooled = torch.maximum(relative.nan_to_num(0.0), typical).cummax(0).values
-    return torch.maximum(measured, pooled * distance.norm)
+    return torch.maximum(measured, _so_far(torch.maximum(relative.nan_to_num(0.0), typical), rewound) * distance.norm)
 
 
-def _scale_noise(
-    distances: list[Distance], weights: torch.Tensor, samples: list[Sample], tie: int | None
-) -> torch.Tensor:
-    found = [(fitted_scale(distance, weights) - 1).abs() for distance in distances]
-    return _largest(found, samples, tie).cummax(0).values
+def _drift_factor(comparison: Comparison, samples: list[Sample], tie: int | None) -> torch.Tensor:
+    """By step, how much further apart the pair's weights were at its start than the noise runs' were.
+
+    Those weights came from updates that passed. What follows from them is that much noisier, and is no new fault.
+    """
+    update = comparison["update"]
+    measured = _largest([sample.comparison["update"].like(update).drift for sample in samples], samples, tie)
+    moved = update.norm.cummax(0).values
+    typical = (measured / moved).where(moved > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(0.0)
+    usual = _USUAL_DRIFT * torch.maximum(measured, typical * moved) + resolution(update)
+    ratio = (update.drift / usual).where(update.compared & ~zero_gradient(comparison), 0.0)
+    return ratio.nan_to_num(0.0, posinf=0.0).amax(1).clamp(min=1.0)
 
 
-def rounding_limits(
-    comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None
+def _limits(
+    comparison: Comparison, samples: list[Sample], drift: torch.Tensor, margin: float, unit: float, tie: int | None
 ) -> Limits:
-    """`unit` is one unit of rounding in the precision that the runs compute in."""
     vectors = torch.tensor([len(found.shape) < 2 for found in comparison.ours.parameters.values()])
     error, scale, scale_weights = {"weights": resolution(comparison["weights"])}, {}, {}
     for quantity in _QUANTITIES:
         distance = comparison[quantity]
         others = [sample.comparison[quantity].like(distance) for sample in samples]
-        noise = _noise(distance, _largest([other.error for other in others], samples, tie))
+        noise = pooled_noise(distance, _largest([other.error for other in others], samples, tie), comparison.rewound)
+        factor = drift.cummax(0).values if quantity == "update" else drift  # an optimizer's state is never put back
+        noise *= factor[:, None]
         wider = torch.where(vectors, _VECTOR_MARGIN, 1.0) if quantity in PARAMETER_QUANTITIES else 1.0
         error[quantity] = margin * wider * noise + resolution(distance)
         if quantity in ("gradient", "clipping"):
@@ -145,9 +160,24 @@ def rounding_limits(
             # A layout may round the loss's divisor, which no noise run does: hence the unit.
             scale_weights[quantity] = error[quantity] ** -2
             typical = (noise / distance.norm).nanmedian(1).values.nan_to_num(0.0)
-            measured = _scale_noise(others, scale_weights[quantity], samples, tie)
+            found = [(fitted_scale(other, scale_weights[quantity]) - 1).abs() for other in others]
+            measured = drift * _so_far(_largest(found, samples, tie), comparison.rewound)
             scale[quantity] = margin * torch.maximum(measured, _COMMON_PART * typical) + max(unit, 2 * RESOLUTION)
-    return Limits(error, scale, scale_weights)
+    return Limits(error, scale, scale_weights, drift)
+
+
+def rounding_limits(
+    comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None
+) -> Limits:
+    """`unit` is one unit of rounding in the precision that the runs compute in."""
+    drift, update = _drift_factor(comparison, samples, tie), comparison["update"]
+    limits = _limits(comparison, samples, drift, margin, unit, tie)
+    failed = ((update.dense_error > limits.error["update"]) & update.compared).any(1)
+    if not failed.any():
+        return limits
+    # The drift that a wrong update brings about is no noise.
+    earned = drift[: int(failed.nonzero()[0]) + 1].max()
+    return _limits(comparison, samples, drift.clamp(max=earned), margin, unit, tie)
 
 
 def series_noise(samples: list[Sample], series: Callable[[Run], list[float]], tie: int | None) -> torch.Tensor:

@@ -52,11 +52,14 @@ class LocalLauncher:
             run_locally(jobs, self._settings, self.hardware, listener)
         return True
 
-    def collect(self, jobs: list[Job], folder: Path, listener: Listener) -> None:
+    def run_more(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
+        return self.run(plan, jobs, folder, listener, adopted=False)
+
+    def collect(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> None:
         raise UsageError(f"{plural(len(jobs), 'run')} of this launch did not finish. Run its command again.")
 
     def standing(self, plan: Plan, folder: Path) -> Standing:
-        steps = {run.folder: step_reached(folder / run.folder) for run in plan.runs}
+        steps = {run.folder: step_reached(folder / run.folder) for run in plan.all_runs}
         return Standing({name: f"started, at step {step}" for name, step in steps.items() if step})
 
     @staticmethod

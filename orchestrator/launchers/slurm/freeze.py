@@ -33,18 +33,18 @@ def _secret_holders(run: PlannedRun) -> dict[str, str]:
 
 def secrets(plan: Plan) -> dict[str, str]:
     """They reach the jobs in the environment, and never through a file."""
-    return {holder: run.spec.side.env[name] for run in plan.runs for name, holder in _secret_holders(run).items()}
+    return {holder: run.spec.side.env[name] for run in plan.all_runs for name, holder in _secret_holders(run).items()}
 
 
 def freeze(plan: Plan, output: Path) -> None:
     code = output / job_files.CODE
     _copy_twinrun(code)
-    scripts = {run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}
+    scripts = {run.spec.side.recipe.path for run in plan.all_runs if run.spec.side.recipe.path}
     frozen = frozenset(
         map(str, (paths.PACKAGE, paths.RECIPES, paths.CONF, *(Path(script).resolve() for script in scripts)))
     )
     digest = functools.cache(functools.partial(tree_identity, skip=frozen))
-    for run in plan.runs:
+    for run in plan.all_runs:
         spec, folder = run.spec, output / run.folder
         settings = files.read_json(folder / files.SPEC)
         if spec.side.recipe.path:

@@ -89,6 +89,13 @@ class SlurmLauncher:
         if not adopted:
             batches = submission.prepare(plan, [job.run for job in jobs], folder)
             listener.say(submission.describe(plan, batches, folder))
+        return self._start(plan, jobs, folder, listener)
+
+    def run_more(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
+        submission.add(plan, [job.run for job in jobs], folder)
+        return self._start(plan, jobs, folder, listener)
+
+    def _start(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
         if self._settings.in_allocation:
             allocation.run_in_allocation(plan, jobs, folder, listener)
         elif jobs and self._settings.detach:
@@ -99,10 +106,11 @@ class SlurmLauncher:
             self._drive(jobs, folder, listener, slurm_of(folder, secrets(plan)), owner=True)
         return True
 
-    def collect(self, jobs: list[Job], folder: Path, listener: Listener) -> None:
+    def collect(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> None:
         if not (folder / job_files.LEDGER).exists():
             raise UsageError(f"{plural(len(jobs), 'run')} of this launch got no job. Run its command again.")
         require_slurm()
+        submission.add(plan, [job.run for job in jobs], folder)
         self._drive(jobs, folder, listener, slurm_of(folder), owner=False)
 
     def _drive(self, jobs: list[Job], folder: Path, listener: Listener, slurm: Slurm, *, owner: bool) -> None:

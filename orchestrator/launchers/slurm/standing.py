@@ -47,7 +47,7 @@ def find_standing(plan: Plan, output: Path) -> Standing:
         jobs = _jobs(output, queue)
     controller = str(output / job_files.CONTROLLER)
     return Standing(
-        runs={run.folder: _state(output / run.folder, jobs.get(run.folder)) for run in plan.runs},
+        runs={run.folder: _state(output / run.folder, jobs.get(run.folder)) for run in plan.all_runs},
         carried_on=any(queued.script == controller and not queued.ended for queued in queue),
         can_collect=submitted,
     )

@@ -14,13 +14,13 @@ from orchestrator.record import files
 from orchestrator.wording import plural
 
 
-def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path) -> list[batches.Batch]:
+def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path, stem: str = "batch") -> list[batches.Batch]:
     """The batches of these runs, each with its script written."""
     launcher = plan.launcher
     if launcher.in_allocation or not runs:
         return []
     site = find_site(launcher, Slurm(cluster_of(launcher)))
-    found = batches.group(runs, launcher, launcher.array_limit or site.array_limit)
+    found = batches.group(runs, launcher, launcher.array_limit or site.array_limit, stem)
     for batch in found:
         batches.write_batch(output, batch, launcher, site)
     if launcher.detach:
@@ -29,12 +29,16 @@ def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path) -> list[batc
 
 
 def _cost(plan: Plan, found: list[batches.Batch]) -> str:
-    hours, retries = batches.gpu_hours(found, plan.launcher), plan.launcher.retries
+    follow_ups = batches.group(list(plan.follow_up_runs), plan.launcher, 1) if plan.follow_up_runs else []
+    hours, retries = batches.gpu_hours([*found, *follow_ups], plan.launcher), plan.launcher.retries
     if hours is None:
         return "GPU-hours with no bound, since there is no time limit"
+    remarks = []
+    if spare := batches.gpu_hours(follow_ups, plan.launcher):
+        remarks.append(f"{spare:,.4g} of them for follow-ups, which run only if they are needed")
     if hours and retries:
-        return f"at most {hours:,.4g} GPU-hours ({hours * (retries + 1):,.4g} if every run needs all its retries)"
-    return f"at most {hours:,.4g} GPU-hours"
+        remarks.append(f"{hours * (retries + 1):,.4g} if every run needs all its retries")
+    return f"at most {hours:,.4g} GPU-hours" + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 def describe(plan: Plan, found: list[batches.Batch], output: Path) -> str:
@@ -59,7 +63,7 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
         cancel(output)  # an earlier scancel may have failed, and its jobs would take the new scripts for their own
     shutil.rmtree(output / job_files.HOME, ignore_errors=True)
     (output / job_files.JOB_LOGS).mkdir(parents=True)
-    for run in missing:
+    for run in (*missing, *plan.follow_up_runs):
         (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
         shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)
     if cluster := cluster_of(plan.launcher):
@@ -69,6 +73,17 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
     if not plan.launcher.in_allocation:
         Ledger([Entry(batch) for batch in found]).save(output)
     return found
+
+
+def add(plan: Plan, runs: list[PlannedRun], output: Path) -> None:
+    """Enters in the ledger those of these runs that have no job yet, as a follow-up's have not."""
+    if plan.launcher.in_allocation:
+        return
+    ledger = Ledger.load(output)
+    entered = {name for entry in ledger.entries for job in entry.batch.jobs for name in job}
+    if new := [run for run in runs if run.folder not in entered]:
+        ledger.entries += map(Entry, write_scripts(plan, new, output, f"follow-up-{len(ledger.entries)}"))
+        ledger.save(output)
 
 
 def submit_controller(plan: Plan, output: Path) -> str:

@@ -69,6 +69,9 @@ class Adapter:
     def describe(self, model: "ModelView", facts: ModelFacts) -> None:
         """Fills in what the framework's live state says of the layout."""
 
+    def drop_gathered_weights(self, root: torch.nn.Module) -> None:
+        """Lets go of whole weights that an evaluation has left gathered, since the shards are about to change."""
+
     def reduces_gradients(self, root: torch.nn.Module) -> bool:
         """Whether the next backward pass will reduce its gradients across ranks."""
         return False

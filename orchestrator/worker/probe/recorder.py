@@ -59,11 +59,17 @@ class Recorder(Observer):
         }
         self._write(0, self._table("weights", self._initial), {"parameters": described, "aliases": self._model.aliases})
 
+    def weights_put_back(self) -> None:
+        """The step that is beginning does not start from where the last one ended."""
+        self._parts["start"] = self._weights(self._model.parameters)
+
     def step_skipped(self, number: int) -> None:
+        start = self._parts["start"]
         self._begin_step()
+        self._parts["start"] = start
 
     def _begin_step(self) -> None:
-        self._parts: dict[str, dict[str, Part]] = {"gradient": {}, "clipping": {}, "weights": {}}
+        self._parts: dict[str, dict[str, Part]] = {"gradient": {}, "clipping": {}, "weights": {}, "start": {}}
         self._activations = {quantity: Activations(buckets) for quantity, buckets in _BUCKETS.items()}
         self._rates: dict[str, float] = {}
         self._hashes: list[torch.Tensor] = []
@@ -166,6 +172,8 @@ class Recorder(Observer):
             }
         rates = [self._rates.get(name, math.nan) for name in self._model.parameters]
         tensors = self._table("gradient") | self._table("clipping") | self._table("weights")
+        if start := self._parts["start"]:
+            tensors |= self._table("start", self._initial | start)
         tensors["lr"] = torch.tensor(rates, dtype=torch.float64)
         tensors["batch"] = torch.cat(self._hashes) if self._hashes else torch.zeros(0, 0, dtype=torch.int64)
         notes = dict(self._batch_notes)
