@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from orchestrator.checks.follow_ups import BOTH, FP32, REWIND, next_follow_up, with_follow_ups
 from orchestrator.checks.proof import check_feature
-from orchestrator.checks.verdict import Divergence, FollowUpResult, Judgement, Sensitivity
+from orchestrator.checks.verdict import Check, Divergence, FollowUpResult, Judgement, Sensitivity
 from orchestrator.config.schema import Controls
 from orchestrator.worker.controls import smooth_kinks
 from tests.support import plan_for
@@ -56,6 +56,12 @@ def together(asked, *done):
 
 def test_a_sharp_twin_does_not_excuse_the_pair_as_asked():
     assert together(failed(7), (BOTH, SHARP)).verdict == "fail"
+
+
+def test_a_pass_says_when_low_precision_could_not_be_checked():
+    unmade = Check("low_precision", "not_checked", "the twin starts from other weights")
+    found = with_follow_ups(passed("precision"), [FollowUpResult(FP32, SHARP)], unmade)
+    assert (found.verdict, found.not_checked, "low_precision" in found.reason) == ("pass", ("low_precision",), True)
 
 
 def test_the_earliest_failure_is_the_one_named():

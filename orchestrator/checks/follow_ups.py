@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from orchestrator.checks.diagnosis.explain import first_difference
-from orchestrator.checks.effect import reason_of_a_pass
+from orchestrator.checks.effect import not_checked, reason_of_a_pass
 from orchestrator.checks.verdict import Check, FollowUpResult, Judgement
 from orchestrator.config.schema import Controls
 
@@ -84,7 +84,7 @@ def _failure(asked: Judgement, results: list[FollowUpResult], low_precision: Che
     return min(failures, key=lambda one: one.first_divergence.order if one.first_divergence else (0, 0), default=None)
 
 
-def _sharpened(asked: Judgement, sharpest: FollowUpResult) -> Judgement:
+def _sharpened(asked: Judgement, sharpest: FollowUpResult, unmade: tuple[str, ...]) -> Judgement:
     """A pass with the follow-up's sensitivity, and with its checks where the pair's own could not tell."""
     found = sharpest.judgement
     sharp = {check.name: check for check in found.checks}
@@ -97,7 +97,7 @@ def _sharpened(asked: Judgement, sharpest: FollowUpResult) -> Judgement:
         sensitivity=found.sensitivity,
         notes=asked.notes,
         unproven=base.unproven,
-        not_checked=tuple(dict.fromkeys((*base.not_checked, *found.not_checked))),
+        not_checked=tuple(dict.fromkeys((*base.not_checked, *found.not_checked, *unmade))),
         bit_identical=asked.bit_identical,
         maps=found.maps,
     )
@@ -114,11 +114,12 @@ def _worst(judgement: Judgement) -> tuple[int, float]:
     return sum(last - first + 1 for first, last in found.weak_steps), found.all_steps
 
 
-def _agreed(asked: Judgement, results: list[FollowUpResult]) -> Judgement:
+def _agreed(asked: Judgement, results: list[FollowUpResult], low_precision: Check | None) -> Judgement:
     passes = [result for result in results if result.judgement.verdict == "pass" and result.judgement.sensitivity]
     judgement = asked
     if passes:
-        judgement = _sharpened(asked, min(reversed(passes), key=lambda result: _worst(result.judgement)))
+        sharpest = min(reversed(passes), key=lambda result: _worst(result.judgement))
+        judgement = _sharpened(asked, sharpest, not_checked([low_precision] if low_precision else []))
     for result in results:
         if not _has_a_verdict(result.judgement):
             why = f"It could not be repeated {_HOW[result.controls]}: {result.judgement.reason}"
@@ -130,6 +131,6 @@ def with_follow_ups(asked: Judgement, done: Sequence[FollowUpResult], low_precis
     """A pair fails if any of its follow-ups does, and its sensitivity is the sharpest that they reached."""
     twin = next((result.judgement for result in done if result.controls == FP32), asked)
     results = [_without_artefact(result, twin if result.controls == BOTH else asked) for result in done]
-    judgement = _failure(asked, results, low_precision) or _agreed(asked, results)
+    judgement = _failure(asked, results, low_precision) or _agreed(asked, results, low_precision)
     checks = (*judgement.checks, *filter(None, [low_precision]))
     return dataclasses.replace(judgement, checks=checks, follow_ups=tuple(results))
