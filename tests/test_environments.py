@@ -20,7 +20,7 @@ def environment(folder, without=()):
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not re.match("|".join(("twinrun", r".*\.pth$", *without)), entry.name):
+        if not re.match("|".join(("twinrun", "__pycache__", r".*\.pth$", *without)), entry.name):
             (site / entry.name).symlink_to(entry)
     return folder / "bin" / "python", site
 
