@@ -24,6 +24,8 @@ class Parallelism(Section):
     tp: Size = 1
     cp: Size = 1
     ep: Size = 1
+    pp: Size = 1
+    pp_schedule: Annotated[Literal["1f1b", "gpipe", "interleaved_1f1b"], AnyCase] = "1f1b"
     cp_comm: Annotated[Literal["alltoall", "allgather"], AnyCase] = "alltoall"
     tp_layers: list[Text] | None = None
     fp8: bool = False
@@ -39,7 +41,7 @@ class Parallelism(Section):
     def world_size(self) -> int:
         """Experts are spread over the dp_shard and tp ranks; with neither, ep has ranks of its own."""
         own_ranks = self.ep if self.dp_shard * self.tp == 1 else 1
-        return self.data_ranks * self.tp * self.cp * own_ranks
+        return self.data_ranks * self.tp * self.cp * self.pp * own_ranks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,13 @@ _TRANSLATED = re.compile(
     r"accelerate_config\.(distributed_type|num_processes|mixed_precision|parallelism_config.*"
     r"|dynamo_config.dynamo_backend|fsdp_config.fsdp_(version|activation_checkpointing))"
 )
+_DEFAULTS = trees.flatten(dataclasses.asdict(Side()))
+# The first release had no such keys of a layout. At their defaults, they change nothing that it stored.
+_LATER_DEFAULTS = {
+    f"{layout}{key}": _DEFAULTS[key]
+    for layout in ("", "checkpoint.saved_by.")
+    for key in ("parallelism.pp", "parallelism.pp_schedule")
+}
 
 
 def _makes_a_difference(key: str) -> bool:
@@ -33,7 +40,8 @@ def _makes_a_difference(key: str) -> bool:
 def _keys(settings: Settings) -> dict[str, Any]:
     side = settings["side"] | {"accelerate_config": settings["own_accelerate_config"] or {}}
     side["model"] = side["model"] | {"config": settings["model"]["config"]}
-    return {key: value for key, value in trees.flatten(side).items() if _makes_a_difference(key)}
+    keys = {key: value for key, value in trees.flatten(side).items() if _makes_a_difference(key)}
+    return keys | {key: default for key, default in _LATER_DEFAULTS.items() if key not in keys}
 
 
 def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
@@ -96,7 +104,7 @@ def draw_same_masks(baseline: Side, candidate: Side) -> bool:
 
 def described(settings: Settings) -> dict[str, Any]:
     """What a run was asked, free of this machine's paths, and of defaults, to which a later release may add."""
-    defaults = trees.flatten(dataclasses.asdict(Side()))
+    defaults = _DEFAULTS | _LATER_DEFAULTS
     found = _keys(settings) | {"data.digest": settings["data_digest"], "stop_at": settings["stop_at"]}
     for key in ("recipe.path", "data.path", "model.path"):
         if found[key] and Path(found[key]).is_absolute():

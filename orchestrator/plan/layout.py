@@ -26,6 +26,8 @@ def normalised_layout(layout: Layout) -> Layout:
     parallelism, fsdp = layout.parallelism, layout.fsdp
     if parallelism.cp == 1:
         parallelism = dataclasses.replace(parallelism, cp_comm=Parallelism.cp_comm)
+    if parallelism.pp == 1:
+        parallelism = dataclasses.replace(parallelism, pp_schedule=Parallelism.pp_schedule)
     if fsdp.version is None and parallelism.dp_shard * parallelism.cp > 1:
         fsdp = dataclasses.replace(fsdp, version=2)
     if fsdp.version and fsdp.sharding == ("hybrid" if parallelism.dp_replicate > 1 else "full") and reshards(fsdp):

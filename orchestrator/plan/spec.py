@@ -24,6 +24,8 @@ Device = Literal["cpu", "cuda"]
 
 def matters_to_script(key: str) -> bool:
     """Whether it makes a difference that this key was set, even to its default."""
+    if key == "parallelism.pp_schedule":
+        return True
     return key.startswith(("train.", "fsdp.", "model.", "data.", "checkpoint.")) and key != "fsdp.version"
 
 

@@ -26,6 +26,16 @@ class Fp8Facts:
     all_gather: bool
 
 
+@dataclass(kw_only=True)
+class PipelineFacts:
+    """What the schedules of `torch.distributed.pipelining` ran on one rank."""
+
+    ranks: int  # that the stages are spread over
+    stages: int
+    own_stages: list[int]
+    schedules: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CheckpointFacts:
     """Files outside the run's own folder."""
@@ -111,6 +121,7 @@ class OptionalFacts:
 
     device: str | None = None
     group_timeouts: list[float] | None = None
+    pipeline: PipelineFacts | None = None
     checkpoints: CheckpointFacts | None = None
     imported: dict[str, ImportedPackage] | None = None
     attention_kernels: list[str] | None = None

@@ -7,12 +7,18 @@ import pkgutil
 from orchestrator.config.options.option import Option
 
 
+def _proof_order(option: Option) -> int:
+    """The layout is proven first, since nothing else can be right without it. A pipeline is its outermost axis."""
+    if option.key == "parallelism.pp":
+        return 0
+    return 1 if option.key.startswith("parallelism.") else 2
+
+
 @functools.cache
 def all_options() -> tuple[Option, ...]:
     modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
     options = [option for module in modules for option in getattr(module, "OPTIONS", ())]
-    # The layout is proven first, since nothing else can be right without it.
-    return tuple(sorted(options, key=lambda option: not option.key.startswith("parallelism.")))
+    return tuple(sorted(options, key=_proof_order))
 
 
 @functools.cache

@@ -1,0 +1,26 @@
+"""The keys of pipeline parallelism."""
+
+from orchestrator.config.options.option import Claim, Claims, EachRank, Option
+from orchestrator.record.observed import Observed
+from orchestrator.record.spec import RecordedSpec
+
+
+def _pp(spec: RecordedSpec, seen: Observed) -> Claims:
+    if seen.pipeline:
+        hint = f"declare the script's pipeline with parallelism.pp={seen.pipeline.ranks}" if spec.is_script else ""
+        yield Claim(spec.side.parallelism.pp, seen.pipeline.ranks, hint=hint)
+    else:
+        yield Claim(spec.side.parallelism.pp, 1, hint="no schedule of torch.distributed.pipelining ran")
+
+
+def _pp_schedule(spec: RecordedSpec, seen: Observed) -> Claims:
+    if spec.side.parallelism.pp > 1:
+        yield Claim([spec.side.parallelism.pp_schedule], seen.pipeline.schedules if seen.pipeline else [])
+
+
+_RECIPES = ("loop", "script")
+
+OPTIONS = [
+    Option("parallelism.pp", EachRank(_pp), recipes=_RECIPES, scripts="always", changes_masks=True, estimators=()),
+    Option("parallelism.pp_schedule", EachRank(_pp_schedule), recipes=_RECIPES, changes_masks=True, estimators=()),
+]
