@@ -21,6 +21,7 @@ from orchestrator.config.values import (
 class Parallelism(Section):
     dp_replicate: Size = 1
     dp_shard: Size = 1
+    zero: Literal[1, 2, 3] | None = None
     tp: Size = 1
     cp: Size = 1
     ep: Size = 1

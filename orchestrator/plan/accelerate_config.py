@@ -1,9 +1,11 @@
 """The config file that stock `accelerate launch` is given for a run."""
 
+from pathlib import Path
 from typing import Any
 
 from orchestrator.plan import versions
 from orchestrator.plan.spec import RunSpec
+from orchestrator.record import files
 
 _WRAP = {"class": "TRANSFORMER_BASED_WRAP", "size": "SIZE_BASED_WRAP", "none": "NO_WRAP"}
 
@@ -48,10 +50,21 @@ def _distributed_type(spec: RunSpec) -> str:
     """MULTI_GPU is also right for CPU ranks: it is what sends `accelerate launch` through torchrun."""
     if spec.accelerate_fsdp:
         return "FSDP"
+    if spec.side.parallelism.zero or (spec.script and "deepspeed_config" in (spec.script.accelerate_config or {})):
+        return "DEEPSPEED"
     return "MULTI_GPU" if spec.world_size > 1 else "NO"
 
 
-def accelerate_config(spec: RunSpec) -> dict[str, Any]:
+def _with_deepspeed(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The config with its section on DeepSpeed. Every launcher but `standard` would log in to other hosts."""
+    config = config | {"deepspeed_config": options | {"deepspeed_multinode_launcher": "standard"}}
+    if "deepspeed_config_file" in options:  # accelerate refuses a precision beside the file, which has its own
+        del config["mixed_precision"]
+    return config
+
+
+def accelerate_config(spec: RunSpec, folder: Path = Path()) -> dict[str, Any]:
+    """The config of a run whose other files lie in `folder`."""
     precision = spec.side.train.precision
     kind = _distributed_type(spec)
     config: dict[str, Any] = {
@@ -67,11 +80,14 @@ def accelerate_config(spec: RunSpec) -> dict[str, Any]:
         "use_cpu": spec.device == "cpu" and kind == "NO",
     }
     if spec.script and spec.script.accelerate_config:
-        return config | spec.script.accelerate_config | {"distributed_type": kind}
+        config |= spec.script.accelerate_config | {"distributed_type": kind}
+        return _with_deepspeed(config, config["deepspeed_config"]) if kind == "DEEPSPEED" else config
     if spec.side.is_script and spec.side.train.compile:
         config["dynamo_config"] = {"dynamo_backend": spec.side.train.compile_backend.upper()}
     if spec.accelerate_fsdp:
         config["fsdp_config"] = _fsdp(spec)
     if spec.world_size > 1 and _takes_mesh(spec) and versions.has(spec.interpreter, versions.MESH):
         config["parallelism_config"] = _parallelism(spec)
+    if kind == "DEEPSPEED":
+        return _with_deepspeed(config, {"deepspeed_config_file": str(folder / files.DEEPSPEED_CONFIG)})
     return config

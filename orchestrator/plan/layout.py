@@ -22,13 +22,13 @@ def fsdp1_strategy(layout: Layout) -> str | None:
 
 
 def normalised_layout(layout: Layout) -> Layout:
-    """One spelling for each layout. FSDP2 is on wherever there are ranks to shard over."""
+    """One spelling for each layout. FSDP2 is on wherever there are ranks to shard over, unless ZeRO takes them."""
     parallelism, fsdp = layout.parallelism, layout.fsdp
     if parallelism.cp == 1:
         parallelism = dataclasses.replace(parallelism, cp_comm=Parallelism.cp_comm)
     if parallelism.pp == 1:
         parallelism = dataclasses.replace(parallelism, pp_schedule=Parallelism.pp_schedule)
-    if fsdp.version is None and parallelism.dp_shard * parallelism.cp > 1:
+    if fsdp.version is None and parallelism.dp_shard * parallelism.cp > 1 and not parallelism.zero:
         fsdp = dataclasses.replace(fsdp, version=2)
     if fsdp.version and fsdp.sharding == ("hybrid" if parallelism.dp_replicate > 1 else "full") and reshards(fsdp):
         fsdp = dataclasses.replace(fsdp, sharding=None, reshard_after_forward=None)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.config.side import Side
 from orchestrator.errors import suggest
-from orchestrator.plan import recipe_rules, versions
+from orchestrator.plan import recipe_rules, versions, zero
 from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.layout import fsdp_impossibilities
 from orchestrator.plan.spec import RunSpec
@@ -130,6 +130,7 @@ def _classes(side: Side, architecture: Architecture) -> Iterator[str]:
 
 
 def layout_impossibilities(spec: RunSpec) -> Iterator[str]:
+    yield from zero.zero_impossibilities(spec)
     yield from recipe_rules.recipe_impossibilities(spec)
     yield from fsdp_impossibilities(spec.side)
     if spec.architecture:  # a script's own code may combine what the recipes cannot
@@ -143,3 +144,4 @@ def impossibilities(spec: RunSpec) -> Iterator[str]:
     yield from layout_impossibilities(spec)
     yield from _data(spec)
     yield from versions.lacks(spec)
+    yield from zero.lacks_deepspeed(spec)

@@ -15,6 +15,7 @@ OUTPUT_MARKER = ".twinrun.json"  # in a launch's output folder
 # Written by the plan.
 SPEC = "spec.json"
 ACCELERATE_CONFIG = "accelerate_config.yaml"
+DEEPSPEED_CONFIG = "deepspeed_config.json"
 COMMAND = "command.sh"
 DOCUMENTS = "data.jsonl"
 FROZEN_SCRIPT = "script.frozen"  # if present, it runs in place of the script, under the script's name

@@ -52,8 +52,24 @@ class ImportedPackage:
     digest: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class ZeroFacts:
+    """What a DeepSpeed engine really built."""
+
+    stage: int
+    compute_dtype: str  # of the weights that the passes use, beside the master weights
+    offload: bool
+
+
 @dataclass(kw_only=True)
-class ModelFacts:
+class OptionalModelFacts:
+    """Those of the `OptionalFacts` that an adapter fills in."""
+
+    zero: ZeroFacts | None = None
+
+
+@dataclass(kw_only=True)
+class ModelFacts(OptionalModelFacts):
     """How the model is laid out. The defaults describe a rank that never called one."""
 
     world_size: int = 1
@@ -116,7 +132,7 @@ class TrainingFacts:
 
 
 @dataclass(kw_only=True)
-class OptionalFacts:
+class OptionalFacts(OptionalModelFacts):
     """Each is None, and is not stored, where it was not seen or the release that made the run did not look."""
 
     device: str | None = None
@@ -145,7 +161,7 @@ class Observed(OptionalFacts, TrainingFacts, ModelFacts):
         observed = from_json(cls, stored)
         required = _names(TrainingFacts) - {"paths"}  # which a golden leaves out
         if observed.steps:
-            required |= _names(ModelFacts)
+            required |= _names(ModelFacts) - _names(OptionalModelFacts)
         if missing := required - stored.keys():
             raise TypeError(f"a rank did not report {min(missing)}")
         return observed

@@ -8,8 +8,8 @@ from orchestrator.config.options.option import Option
 
 
 def _proof_order(option: Option) -> int:
-    """The layout is proven first, since nothing else can be right without it. A pipeline is its outermost axis."""
-    if option.key == "parallelism.pp":
+    """The layout is proven first, since nothing else can be right without it. pp and ZeRO decide what its axes are."""
+    if option.key in ("parallelism.pp", "parallelism.zero"):
         return 0
     return 1 if option.key.startswith("parallelism.") else 2
 

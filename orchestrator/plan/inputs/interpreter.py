@@ -17,7 +17,8 @@ _QUERY = """
 import sys
 sys.path[:] = filter(None, sys.path)  # without the working folder
 import importlib.util, json, sysconfig
-specs = {name: importlib.util.find_spec(name) for name in ("torch", "transformers", "accelerate", "torchao")}
+libraries = ("torch", "transformers", "accelerate", "torchao", "deepspeed")
+specs = {name: importlib.util.find_spec(name) for name in libraries}
 print(json.dumps({
     "version": sys.version,
     "path": sys.path,
