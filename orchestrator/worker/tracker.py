@@ -1,6 +1,6 @@
 """Follows a training script from outside, and tells its observers what happens.
 
-A micro-batch begins with each call of the module that training called first.
+A micro-batch begins with each call of the module that training called first, or of its `training_step`.
 """
 
 import threading
@@ -16,7 +16,7 @@ from orchestrator.worker.facts import Facts
 from orchestrator.worker.finding import Finder, outermost
 from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.observer import Observer
-from orchestrator.worker.patches import grad_scaler, module_calls, ring_attention, top_k, training_calls
+from orchestrator.worker.patches import grad_scaler, module_calls, ring_attention, top_k, training_calls, training_steps
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import named_inputs
 from orchestrator.worker.steps import Phase, Steps
@@ -28,6 +28,7 @@ class _Calls(threading.local):
     def __init__(self) -> None:
         self.running: list[str] = []  # the trained model's modules, outermost first
         self.in_other_model = False
+        self.in_training_step = False
 
 
 def _overflowed(optimizer: torch.optim.Optimizer) -> bool:
@@ -50,6 +51,7 @@ class Tracker:
 
     def attach(self) -> None:
         module_calls.watch(self._on_call)
+        training_steps.watch(self._on_training_step)
         ring_attention.watch(self._on_split, self._facts.ring)
         top_k.watch(self._on_choice)
         grad_scaler.watch(self._on_scale, self._on_scaler_update)
@@ -87,6 +89,16 @@ class Tracker:
             return call(module, *args, **kwargs)
         finally:
             self._calls.in_other_model = False
+
+    def _on_training_step(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        """Takes it for a call of the module, as it is under DDP and FSDP, which reach it through `forward`."""
+        outer, self._calls.in_training_step = self._calls.in_training_step, True
+        try:
+            if self._calls.running or not named_inputs(args, kwargs):
+                return call(module, *args, **kwargs)
+            return self._on_call(call, module, args, kwargs)
+        finally:
+            self._calls.in_training_step = outer
 
     def _is_training(self, module: torch.nn.Module) -> bool:
         if not torch.is_grad_enabled():
@@ -151,6 +163,9 @@ class Tracker:
         if name is not None:
             for observer in self._observers:
                 output = observer.module_output(module, name, output, recomputed=recomputed)
+        if name and self._calls.in_training_step and running and not (any(running) or recomputed):
+            for observer in self._observers:  # a training step returns only its loss, so its parts' outputs count
+                observer.model_output(name, output)
         return output
 
     def _on_choice(self, scores: torch.Tensor, result: Any) -> Any:
