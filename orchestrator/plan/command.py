@@ -42,7 +42,7 @@ def run_variables(spec: RunSpec) -> dict[str, str]:
         "MKL_NUM_THREADS": str(spec.threads),
     }
     if spec.device == "cpu":
-        variables |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        variables |= {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     else:
         # TF32 rounds fp32 products to 10 bits, and only in the kernels that a side happens to get.
         variables["NVIDIA_TF32_OVERRIDE"] = "0"
