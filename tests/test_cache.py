@@ -129,7 +129,8 @@ def reused(launch):
 @pytest.mark.ranks
 def test_two_launches_share_a_cache_and_later_ones_reuse_it(tmp_path):
     cache = setting("cache_dir", tmp_path / "cache")
-    launchers = [subprocess.Popen(command(tmp_path / name, *QUICK, cache), stdout=subprocess.DEVNULL) for name in "ab"]
+    commands = [command(tmp_path / name, *QUICK, cache, "checks.noise.always=true") for name in "ab"]
+    launchers = [subprocess.Popen(line, stdout=subprocess.DEVNULL) for line in commands]
     assert [launcher.wait(300) for launcher in launchers] == [0, 0]
 
     stricter = twinrun(tmp_path / "stricter", *QUICK, cache, "checks.sensitivity=1e-9")
@@ -139,12 +140,12 @@ def test_two_launches_share_a_cache_and_later_ones_reuse_it(tmp_path):
     damaged = tmp_path / "cache/runs-v1" / open_run(tmp_path / "a/runs/baseline").key / "probe/step000001.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-9])
     mended = twinrun(tmp_path / "mended", *QUICK, cache)
-    assert (mended.code, reused(mended)) == (0, [False, True, True, True, True])
+    assert (mended.code, reused(mended)) == (0, [False, True])
 
-    assert reused(twinrun(tmp_path / "off", *QUICK, cache, "cache=false")) == [False] * 5
-    assert twinrun(tmp_path / "a", *QUICK, cache).code == 0
+    assert reused(twinrun(tmp_path / "off", *QUICK, cache, "cache=false")) == [False] * 2
+    assert twinrun(tmp_path / "a", *QUICK, cache, "checks.noise.always=true").code == 0
     for other in ("train.seed=1", "cache=false"):
-        assert twinrun(tmp_path / "a", *QUICK, cache, other).code == 2
+        assert twinrun(tmp_path / "a", *QUICK, cache, "checks.noise.always=true", other).code == 2
     assert Launch(0, "", tmp_path / "a").result["verdict"] == "pass"
 
 

@@ -161,6 +161,6 @@ def test_a_warm_start_on_cuda_is_made_cold_and_says_so(monkeypatch, plan, tmp_pa
         say=said.append, started=lambda job, how: said.append(how), idle=lambda: None, ended=lambda *_: None
     )
     job = Job(planned.pairs[0].candidate, tmp_path, {})
-    scheduler.run_locally([job], planned.launcher, this_machine(planned.launcher), listener)
+    scheduler.run_locally([job], planned.launcher, this_machine(planned.launcher), listener, starter.Starter("warm"))
     assert visible == ["GPU-0004-beef,GPU-0005-beef"]
     assert "start cold" in said[0] and said[1:] == ["cold"]

@@ -287,7 +287,7 @@ def test_rounding_cannot_be_judged_with_no_noise_runs(sound):
 
 
 def test_interleaved_baselines_are_measured_once_and_one_exception_costs_one_verdict(sound, monkeypatch):
-    plan = plan_for("candidate.train.grad_accum=2,4", "train.seed=range(6)")
+    plan = plan_for("candidate.train.grad_accum=2,4", "train.seed=range(6)", "checks.noise.always=true")
     outcomes = {run.folder: Outcome(sound.baseline, cached=False) for run in plan.runs}
     measured, judged = [], []
 

@@ -1,18 +1,8 @@
 """What a pass does not show: differences that were not observed, and checks that could not be made."""
 
 from orchestrator.checks.case import Case
-from orchestrator.checks.numeric.distance import Comparison
-from orchestrator.checks.numeric.limits import resolution
+from orchestrator.checks.numeric.limits import bit_identical
 from orchestrator.checks.verdict import Check, Judgement
-
-
-def bit_identical(comparison: Comparison) -> bool:
-    """Whether the initial weights, and every gradient and update, have the same bits in both runs."""
-    for quantity in ("weights", "gradient", "update"):
-        distance = comparison[quantity]
-        if not (distance.same_bits & (distance.error <= resolution(distance)))[distance.compared].all():
-            return False
-    return True
 
 
 def check_effect(case: Case, unproven: list[str], identical: bool) -> Check:

@@ -11,6 +11,7 @@ from orchestrator.checks import scripts
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import pictures
 from orchestrator.checks.numeric.distance import Comparison, compare
+from orchestrator.checks.numeric.floor import floor_limits
 from orchestrator.checks.numeric.limits import Limits, approximate_limits, exact_limits, stray_decay
 from orchestrator.checks.numeric.noise import Tie, first_tie, rounding_limits
 from orchestrator.checks.verdict import ErrorMap, percent
@@ -80,6 +81,8 @@ def gather_evidence(case: Case) -> Evidence:
         limits = exact_limits(comparison)
     elif case.level == "approximate":
         limits = approximate_limits(comparison, case.settings.sqnr)
+    elif case.at_floor:
+        limits = floor_limits(comparison)
     else:
         measured = functools.partial(rounding_limits, comparison, samples, margin=case.margin, unit=case.unit)
         limits = measured()

@@ -8,6 +8,7 @@ from orchestrator.checks.diagnosis.explain import explain
 from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
 from orchestrator.checks.logged import check_grad_norm, check_loss
+from orchestrator.checks.numeric.limits import bit_identical
 from orchestrator.checks.numeric.noise import unrepeatable
 from orchestrator.checks.obstacles import with_obstacles
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
@@ -40,7 +41,8 @@ def _obstacle(case: Case, proofs: list[Check]) -> str | None:
         weights = ", or set copy_weights=true" if unrepeated.in_weights else ""
         return f"The baseline does not repeat itself: run again, it {unrepeated.how}. {mend}{weights}."
     probed = case.baseline.probed_steps and case.candidate.probed_steps
-    if probed and case.level == "rounding" and not any(sample.kind == "rounding" for sample in case.samples):
+    has_limits = case.at_floor or any(sample.kind == "rounding" for sample in case.samples)
+    if probed and case.level == "rounding" and not has_limits:
         return "The baseline has no noise runs, from which the limits for rounding come."
     return scripts.incomparable(case.baseline, case.candidate, case.level)
 
@@ -133,7 +135,7 @@ def _too_blunt(settings: Checks, checks: list[Check], sensitivity: Sensitivity |
 def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judgement:
     """The judgement of a pair in which nothing failed: a pass, with all that it does not show, or an error."""
     sensitivity = find_sensitivity(evidence) if evidence else None
-    identical = evidence is not None and effect.bit_identical(evidence.comparison)
+    identical = evidence is not None and bit_identical(evidence.comparison)
     unproven = unproven_keys(case.baseline, case.candidate, case.differences, checks)
     if "effect" in case.settings.require:
         checks = [*checks, effect.check_effect(case, unproven, identical)]
@@ -180,3 +182,11 @@ def judge(case: Case) -> Judgement:
             "the limits allow for that from there on"
         )
     return dataclasses.replace(judgement, notes=tuple(notes), maps=evidence.maps() if evidence else ())
+
+
+def judge_without_noise(case: Case) -> Judgement | None:
+    """The pass of a pair that agrees too closely for any noise to matter; None if its verdict needs the noise runs."""
+    if case.level == "approximate" or (case.level == "rounding" and case.precision != "fp32"):
+        return None
+    judgement = judge(dataclasses.replace(case, samples=[], at_floor=True))
+    return judgement if judgement.verdict == "pass" else None

@@ -16,9 +16,14 @@ _DENSE_PART = 0.85  # of an error's length, what is left at the least without it
 _STORED = 4.0  # resolutions, which cover the rounding of a weight in fp32
 
 
+def _limit(evidence: Evidence, quantity: str) -> torch.Tensor:
+    """The limit that an error would have met. One above the floor would have brought noise runs, which widen it."""
+    return (evidence.limits.estimate or evidence.limits.error)[quantity]
+
+
 def caught_errors(evidence: Evidence) -> torch.Tensor:
     """By step and tensor, the relative error in a gradient that could not have passed; NaN where none is judged."""
-    gradient, limit = evidence.comparison["gradient"], evidence.limits.error["gradient"]
+    gradient, limit = evidence.comparison["gradient"], _limit(evidence, "gradient")
     judged = gradient.compared & (gradient.norm > 0) & limit.isfinite() & ~zero_gradient(evidence.comparison)
     # An error could hide behind the difference that is already there.
     return (_SKETCH_ERROR * (limit + gradient.error) / gradient.norm).where(judged, torch.nan)
@@ -26,7 +31,7 @@ def caught_errors(evidence: Evidence) -> torch.Tensor:
 
 def _caught_in_updates(evidence: Evidence) -> torch.Tensor:
     """The same for updates, beyond what storing the weights rounds away."""
-    update, limit = evidence.comparison["update"], evidence.limits.error["update"]
+    update, limit = evidence.comparison["update"], _limit(evidence, "update")
     judged = (
         update.compared & (update.norm > resolution(update)) & limit.isfinite() & ~zero_gradient(evidence.comparison)
     )
@@ -74,6 +79,8 @@ def _statement(found: Sensitivity, evidence: Evidence) -> str:
         parts.append(f"at step 1, {median} in the median gradient, and {scale} in a factor on all of them")
     if found.weak:
         parts.append(f"the check is weak at {describe_steps(found.weak_steps)}")
+    if found.estimated:
+        parts.append("that is an estimate, since the runs agree too closely to need noise runs")
     return "; ".join(parts)
 
 
@@ -103,5 +110,6 @@ def find_sensitivity(evidence: Evidence) -> Sensitivity | None:
         weak_steps=weak_steps,
         worst_update=float(updates.nan_to_num(0.0).max()) if has_updates else None,
         median_update=float(updates.nanmedian(1).values.nan_to_num(0.0).max()) if has_updates else None,
+        estimated=limits.estimate is not None,
     )
     return dataclasses.replace(found, statement=_statement(found, evidence))

@@ -84,6 +84,7 @@ class Sensitivity:
     weak_steps: tuple[tuple[int, int], ...] = ()  # ranges, each with its last step
     worst_update: float | None = None  # of any tensor at any step, beyond the rounding of its weights
     median_update: float | None = None  # the median tensor at the worst step
+    estimated: bool = False  # whether the pair passed with no noise runs, from which the figures otherwise come
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def _judge(ours: Run | Log, theirs: Run | Log, request: Request) -> Judgement:
 def check_keys(keys: list[str]) -> None:
     for key in keys:
         if not (key.startswith("checks.") or key == "output_dir"):
-            raise UsageError(f"`compare` runs nothing, so it takes only checks.* and output_dir, not {key}.")
+            raise UsageError(f"`compare` judges runs that exist, so it takes only checks.* and output_dir, not {key}.")
 
 
 def compare(paths: list[Path], columns: list[str], request: Request) -> Result:

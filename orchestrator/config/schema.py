@@ -27,6 +27,7 @@ class Tolerance(Section):
 class Noise(Section):
     runs: Annotated[Size, Field(le=100)] = 2
     margin: Annotated[Positive, Field(ge=1)] | None = None
+    always: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,11 @@ class Checks(Section):
     require: list[CheckName] = field(default_factory=lambda: ["gradients"])
     sensitivity: Positive | None = None
     probe: bool = True
+
+    @property
+    def need_noise(self) -> bool:
+        """Whether these checks need the baseline's noise runs however closely the sides agree."""
+        return self.noise.always or self.sensitivity is not None or "effect" in self.require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The engine: plans points, obtains their runs, and judges their pairs."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -60,8 +61,9 @@ def _take_over(plan: Plan, folder: Path, launcher: Launcher) -> bool:
 def _complete(
     plan: Plan, folder: Path, runner: Runner, obtain: Obtain, progress: Progress, hooks: Hooks, began: float
 ) -> Result | None:
-    """Obtains the pairs' runs, and then those of the follow-ups that their verdicts call for."""
-    wanted, judging = [run for pair in plan.pairs for run in pair.runs], None
+    """Obtains the pairs' runs, and then the noise runs and the follow-ups that their verdicts call for."""
+    wanted = [run for pair in plan.pairs for run in pair.runs.at_once(noise_on_demand=pair.noise_on_demand)]
+    judging = None
     while wanted:
         with progress.running(len(runner.outstanding(wanted))):
             try:
@@ -75,7 +77,9 @@ def _complete(
         with one_thread():
             wanted = judging.advance()
         if wanted:
-            progress.say(f"Following up on what was not sharp: {plural(len(wanted), 'more run')}")
+            only_noise = all(run.spec.noise for run in wanted)
+            purpose = "Measuring the baseline's noise" if only_noise else "Following up on what was not sharp"
+            progress.say(f"{purpose}: {plural(len(wanted), 'more run')}")
     assert judging
     runner.remove_unused()
     plan.secrets().hide_in(launcher_for(plan.launcher).own_logs(folder))
@@ -100,7 +104,7 @@ def evaluate(
     with hooks.folder(plan, folder) as folder:
         fingerprints = Keys(launcher.hardware or _UNKNOWN_HARDWARE)
         keys = {run.folder: fingerprints.key(run.spec) for run in plan.all_runs}
-        with output.claim(folder, _identity(plan, keys)):
+        with output.claim(folder, _identity(plan, keys)), contextlib.closing(launcher):
             adopted = _take_over(plan, folder, launcher)
             if not adopted:
                 hooks.write(plan, folder)

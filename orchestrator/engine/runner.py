@@ -55,10 +55,16 @@ class Runner:
         return jobs[::-1]
 
     def remove_unused(self) -> None:
-        """Removes the folders of the follow-ups that were not needed."""
-        for run in self._plan.follow_up_runs:
+        """Removes the folders of the follow-ups that were not needed. A baseline's noise runs stay planned."""
+        only_for_follow_ups = {run.folder for run in self._plan.follow_up_runs}
+        for run in self._plan.all_runs:
             folder = self._folder / run.folder
-            if run.folder not in self.outcomes and not any(folder.rglob(files.MANIFEST)):
+            if run.folder in self.outcomes:
+                continue
+            if run.spec.noise and run.folder.rpartition(f"/{files.NOISE}/")[0] in self.outcomes:
+                if not finished_run(folder, self._keys[run.folder]):
+                    (folder / files.MANIFEST).unlink(missing_ok=True)  # it would be the noise of an earlier baseline
+            elif run.folder in only_for_follow_ups and not any(folder.rglob(files.MANIFEST)):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def trim_cache(self) -> None:

@@ -71,7 +71,10 @@ class Launcher(Placement, Protocol):
         """True once every job has been reported as ended; False if they were detached, and go on."""
 
     def run_more(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
-        """As `run`, for the follow-ups of a launch whose first jobs have ended."""
+        """As `run`, for the noise runs and the follow-ups of a launch whose first jobs have ended."""
+
+    def close(self) -> None:
+        """Ends the processes that it has kept from one round of jobs for the next."""
 
     def collect(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> None:
         """Follows the jobs that an earlier process left, or starts them, until each has been reported as ended."""

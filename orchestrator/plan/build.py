@@ -137,6 +137,7 @@ class _Planner:
             ours, theirs = ours.in_each_segment(strict), theirs.in_each_segment(strict)
         name, known = self._name(point, point.case or candidate_label(differing)), point.config.known_failure
         runs = self.runs.of_pair(name, ours, theirs, _noise(ours, level, point.config))
+        needs_noise = checks.need_noise or level == "approximate" or point.config.golden.dir
         return Pair(
             name=name,
             axes=point.axes,
@@ -148,6 +149,7 @@ class _Planner:
             baseline=runs.baseline,
             candidate=runs.candidate,
             noise=runs.noise,
+            noise_on_demand=not (needs_noise or self._placement.queues),
             controls=point.config.controls,
             group=point.group,
             known_failure=known if known.reason and fnmatch.fnmatchcase(label(point.axes), known.pairs) else None,

@@ -21,6 +21,10 @@ def world_sizes(sides: list[Inputs]) -> set[int]:
 class Placement(Protocol):
     """The part of a launcher that the plan asks."""
 
+    @property
+    def queues(self) -> bool:
+        """Whether each round of runs waits in a queue, so that runs which may be needed are better made at once."""
+
     def choose_device(self, asked: Device | Literal["auto"], sides: list[Inputs]) -> tuple[Device, str]:
         """The device of both sides, and a line that says why. Raises `Refusal` if there is none for them."""
 

@@ -177,6 +177,15 @@ class PairRuns:
     def __iter__(self) -> Iterator[PlannedRun]:
         return iter((self.baseline, self.candidate, *self.noise))
 
+    def without_ties(self) -> "PairRuns":
+        return dataclasses.replace(self, noise=tuple(run for run in self.noise if run.spec.noise != NoiseKind("ties")))
+
+    def at_once(self, *, noise_on_demand: bool) -> "PairRuns":
+        """The runs that are made before any has been looked at. Whether a script routes is not known by then."""
+        if noise_on_demand:
+            return dataclasses.replace(self, noise=())
+        return self.without_ties() if self.baseline.spec.side.is_script else self
+
 
 @dataclass(frozen=True)
 class FollowUp:
@@ -203,6 +212,7 @@ class Pair:
     known_failure: KnownFailure | None = None
     controls: Controls = dataclasses.field(default_factory=Controls)
     follow_ups: tuple[FollowUp, ...] = ()
+    noise_on_demand: bool = False  # whether noise runs are made only if the two sides do not settle the verdict
 
     @property
     def runs(self) -> PairRuns:

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES, Checks, Controls, KnownFailure, LauncherConfig, Level
 from orchestrator.errors import UsageError
+from orchestrator.plan.inputs.documents import Documents
 from orchestrator.plan.spec import FollowUp, LaunchMetadata, Pair, PairRuns, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
 
@@ -49,6 +50,7 @@ class _Pair:
     known_failure: KnownFailure | None
     controls: Controls = dataclasses.field(default_factory=Controls)
     follow_ups: tuple[_FollowUp, ...] = ()
+    noise_on_demand: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,16 @@ def save_plan(folder: Path, plan: Plan, keys: dict[str, str]) -> None:
     files.write_bytes(folder / FILE, TypeAdapter(_Document).dump_json(document))
 
 
-def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
+def _with_documents(run: _Run, folder: Path) -> _Run:
+    """The run with its documents, without which its spec has another identity."""
+    path = folder / run.folder / files.DOCUMENTS
+    if not path.exists():
+        return run
+    documents = Documents(path.read_text(encoding="utf-8"), largest_id=-1, has_text=False)
+    return dataclasses.replace(run, spec=dataclasses.replace(run.spec, documents=documents))
+
+
+def load_plan(folder: Path, *, with_documents: bool = False) -> tuple[Plan, dict[str, str]]:
     """The plan, and the key of each run by its folder."""
     try:
         if (version := files.read_json(folder / FILE)["format_version"]) > FORMAT_VERSION:
@@ -108,6 +119,7 @@ def load_plan(folder: Path) -> tuple[Plan, dict[str, str]]:
         raise UsageError(f"{folder / FILE} is damaged.") from None
     runs: dict[str, PlannedRun] = {}
     for run in document.runs:
+        run = _with_documents(run, folder) if with_documents else run
         after = runs[run.after] if run.after else None
         runs[run.folder] = PlannedRun(
             run.folder,

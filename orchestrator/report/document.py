@@ -80,7 +80,7 @@ def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
         document |= {
             "baseline": _side(result, point.baseline),
             "candidate": _side(result, point.candidate),
-            "noise": [_side(result, run) | {"observed": None} for run in point.noise],
+            "noise": [_side(result, run) | {"observed": None} for run in point.noise if run.folder in result.outcomes],
             "level": point.level,
             "differences": {key: dict(zip(SIDES, values, strict=True)) for key, values in point.differences.items()},
             "notes": [*point.notes, *judgement.notes],

@@ -29,7 +29,8 @@ def _memory(pair: Pair) -> str:
 
 def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | None = _MOST_ROWS) -> None:
     noise = sum(run.spec.noise is not None for run in plan.runs)
-    runs = plural(len(plan.runs), "run") + (f" ({noise:,} of them measure noise)" if noise else "")
+    if_needed = ", where that is needed" if any(pair.noise_on_demand for pair in plan.pairs) else ""
+    runs = plural(len(plan.runs), "run") + (f" ({noise:,} of them measure noise{if_needed})" if noise else "")
     console.print(f"{plan.name}: {plural(len(plan.pairs), 'pair')}, {runs}, in {folder}", style="bold", soft_wrap=True)
     print_rows(
         console,

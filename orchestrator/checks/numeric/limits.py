@@ -24,6 +24,7 @@ class Limits:
         None  # by step, the factor on the noise for weights that are further apart than its own
     )
     bits: bool = False  # whether bits must be equal too
+    estimate: dict[str, torch.Tensor] | None = None  # at the floor: the wider limits that the sensitivity is stated for
 
 
 def fitted_scale(distance: Distance, weights: torch.Tensor) -> torch.Tensor:
@@ -56,6 +57,15 @@ def stray_decay(comparison: Comparison, limit: torch.Tensor) -> torch.Tensor:
 
 def resolution(distance: Distance) -> torch.Tensor:
     return RESOLUTION * distance.sketched_norm
+
+
+def bit_identical(comparison: Comparison) -> bool:
+    """Whether the initial weights, and every gradient and update, have the same bits in both runs."""
+    for quantity in ("weights", "gradient", "update"):
+        distance = comparison[quantity]
+        if not (distance.same_bits & (distance.error <= resolution(distance)))[distance.compared].all():
+            return False
+    return True
 
 
 def exact_limits(comparison: Comparison) -> Limits:

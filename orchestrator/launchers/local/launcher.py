@@ -9,6 +9,7 @@ from orchestrator.errors import UsageError
 from orchestrator.launchers import Job, Listener, Standing
 from orchestrator.launchers.local.devices import choose_device
 from orchestrator.launchers.local.scheduler import run_locally
+from orchestrator.launchers.local.starter import Starter
 from orchestrator.launchers.watch import step_reached
 from orchestrator.memory.fit import misfit
 from orchestrator.plan.inputs.reader import Inputs
@@ -21,9 +22,11 @@ class LocalLauncher:
     """Its runs end with its process, so it leaves nothing to take over, collect or cancel."""
 
     own_keys: ClassVar[type] = LocalKeys
+    queues = False
 
     def __init__(self, settings: LauncherConfig) -> None:
         self._settings = settings
+        self._starter = Starter(settings.start)
 
     @functools.cached_property
     def hardware(self) -> Machine:
@@ -49,11 +52,15 @@ class LocalLauncher:
 
     def run(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener, *, adopted: bool) -> bool:
         if jobs:
-            run_locally(jobs, self._settings, self.hardware, listener)
+            self._starter.expect(run.spec for run in plan.all_runs)
+            run_locally(jobs, self._settings, self.hardware, listener, self._starter)
         return True
 
     def run_more(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
         return self.run(plan, jobs, folder, listener, adopted=False)
+
+    def close(self) -> None:
+        self._starter.close()
 
     def collect(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> None:
         raise UsageError(f"{plural(len(jobs), 'run')} of this launch did not finish. Run its command again.")

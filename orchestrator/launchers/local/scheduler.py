@@ -10,7 +10,6 @@ from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.faults import find_fault, kernel_kills
 from orchestrator.launchers.local.resources import Grant, Resources
 from orchestrator.launchers.local.starter import Processes, Starter, server_key
-from orchestrator.launchers.reaper import reaped
 from orchestrator.launchers.watch import Watch
 from orchestrator.plan.machine import Machine
 from orchestrator.record import files
@@ -45,16 +44,13 @@ class _Scheduler:
         self._retries: Counter[Job] = Counter()
 
     def run(self) -> None:
-        try:
+        self._admit()
+        self._listener.idle()
+        while self._waiting or self._running:
             self._admit()
-            self._listener.idle()
-            while self._waiting or self._running:
-                self._admit()
-                time.sleep(_POLL)
-                for attempt in list(self._running):
-                    self._watch(attempt)
-        finally:
-            self._starter.keep_only(set())
+            time.sleep(_POLL)
+            for attempt in list(self._running):
+                self._watch(attempt)
 
     def _admit(self) -> None:
         for job in self._waiting[:_LOOK_AHEAD]:
@@ -99,7 +95,7 @@ class _Scheduler:
 
     def _report(self, job: Job, fault: Fault | None, seconds: float) -> None:
         self._users[server_key(job.run.spec)] -= 1
-        self._starter.keep_only(set(+self._users))
+        self._starter.close_idle(in_use=set(+self._users))
         fault = self._listener.ended(job, fault, seconds)
         for follower in [other for other in self._blocked if other.run.after == job.run]:
             self._blocked.remove(follower)
@@ -109,10 +105,11 @@ class _Scheduler:
                 self._waiting.insert(0, follower)
 
 
-def run_locally(jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener) -> None:
+def run_locally(
+    jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener, starter: Starter
+) -> None:
     if settings.start == "warm" and any(job.run.spec.device == "cuda" for job in jobs):
         listener.say(
             "CUDA runs start cold despite launcher.start=warm, since a forked rank may be unable to start CUDA"
         )
-    with reaped() as mark:
-        _Scheduler(jobs, settings, machine, listener, Starter(settings.start, jobs, mark)).run()
+    _Scheduler(jobs, settings, machine, listener, starter).run()

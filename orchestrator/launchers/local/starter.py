@@ -1,8 +1,10 @@
 """Starts a run warm or cold, and keeps the fork servers."""
 
+import contextlib
 import functools
 import pkgutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -10,11 +12,14 @@ from orchestrator.launchers import Job
 from orchestrator.launchers.local.cold import ColdRun
 from orchestrator.launchers.local.resources import Grant
 from orchestrator.launchers.local.warm import ForkServer
+from orchestrator.launchers.reaper import reaped
 from orchestrator.plan.command import inherited_environment, run_variables
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.spec import RunSpec
 
 ServerKey = tuple[str, tuple[tuple[str, str], ...]]
+
+_IDLE_SERVERS = 2
 
 
 class Processes(Protocol):
@@ -43,11 +48,21 @@ def _shadows_a_library(script: Path, interpreter: Interpreter) -> bool:
 
 
 class Starter:
-    def __init__(self, start: str | None, jobs: list[Job], mark: dict[str, str]) -> None:
+    """It lasts for a whole launch, so that later rounds of runs find their servers waiting."""
+
+    def __init__(self, start: str | None) -> None:
         self._start = start
-        self._environment = inherited_environment() | mark
         self._servers: dict[ServerKey, ForkServer] = {}
-        self._modules = sorted({found.module for job in jobs if (found := job.run.spec.architecture)})
+        self._modules: list[str] = []
+        self._reaper = contextlib.ExitStack()
+
+    @functools.cached_property
+    def _environment(self) -> dict[str, str]:
+        return inherited_environment() | self._reaper.enter_context(reaped())
+
+    def expect(self, specs: Iterable[RunSpec]) -> None:
+        """Makes the servers import what these runs will need."""
+        self._modules = sorted({spec.architecture.module for spec in specs if spec.architecture})
 
     def how(self, spec: RunSpec) -> str:
         if spec.device == "cuda":
@@ -68,6 +83,12 @@ class Starter:
             self._servers[key] = ForkServer(spec.interpreter.executable, environment, self._modules)
         return self._servers[key].start(job, gpus, grant.port)
 
-    def keep_only(self, keys: set[ServerKey]) -> None:
-        for key in self._servers.keys() - keys:
+    def close_idle(self, *, in_use: set[ServerKey]) -> None:
+        """Closes the servers that no waiting run needs, but for the first few, which a later round may."""
+        for key in [key for key in self._servers if key not in in_use][_IDLE_SERVERS:]:
             self._servers.pop(key).close()
+
+    def close(self) -> None:
+        with self._reaper:
+            while self._servers:
+                self._servers.popitem()[1].close()

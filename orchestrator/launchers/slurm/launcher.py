@@ -30,6 +30,10 @@ class SlurmLauncher:
         resources.check_settings(settings)
         self._settings = settings
 
+    @property
+    def queues(self) -> bool:
+        return not self._settings.in_allocation
+
     def choose_device(self, asked: Device | Literal["auto"], sides: list[Inputs]) -> tuple[Device, str]:
         device: Device
         if asked != "auto":
@@ -94,6 +98,9 @@ class SlurmLauncher:
     def run_more(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
         submission.add(plan, [job.run for job in jobs], folder)
         return self._start(plan, jobs, folder, listener)
+
+    def close(self) -> None:
+        pass
 
     def _start(self, plan: Plan, jobs: list[Job], folder: Path, listener: Listener) -> bool:
         if self._settings.in_allocation:
