@@ -45,7 +45,7 @@ def _problem(segment: Segment) -> str | None:
         if not seen.steps and seen.steps_of_no_model:
             return f"rank {rank}'s optimizer stepped, but no nn.Module was seen to be called with gradients on"
         if not seen.steps:
-            return f"rank {rank} took no optimizer step (of a torch.optim.Optimizer, in its own process)"
+            return f"rank {rank} took no optimizer step (of a torch.optim.Optimizer)"
         for claim in _claims(spec, seen):
             if claim.seen is not NOT_SEEN and claim.seen != claim.asked:
                 hint = claim.hint or ("cpu_bridge is off" if spec.device == "cpu" and not seen.cpu_bridge else "")
@@ -80,10 +80,17 @@ def _describe(seen: Observed) -> str:
     return ", ".join([*parts, f"{precision} on {seen.device or 'a device not seen'}"])
 
 
+def _unplanned_ranks(segment: Segment, other: Run) -> str | None:
+    """A script may choose its own layout only where none was asked of either side."""
+    if segment.spec.chose_layout and other.settings["world_size"] > 1:
+        return f"the world size was to be 1, but the script started {segment.spec.world_size} ranks"
+    return None
+
+
 def check_feature(baseline: Run, candidate: Run) -> Check:
-    for side, run in (("baseline", baseline), ("candidate", candidate)):
+    for side, run, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
         for segment in run.segments:
-            if problem := _problem(segment):
+            if problem := _unplanned_ranks(segment, other) or _problem(segment):
                 return Check("feature", "error", f"the {side} did not do what was asked: {problem}")
     return Check("feature", "pass", "; then ".join(_describe(segment.observed[0]) for segment in candidate.segments))
 

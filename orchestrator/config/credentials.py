@@ -136,19 +136,22 @@ def hide_in_arguments(arguments: Any) -> Any:
 
 def hide_in_message(message: str) -> str:
     """An error's message without the credentials of any arguments that it quotes."""
-    words = re.split(r"""[\s,\[\]'"]+|(?<=args=)""", message)
+    words = re.split(r"""[\s,\[\]'"]+|(?<=args=)|(?<=command=)""", message)
     return replace_credentials(message, [found for found in find_credentials(words) if len(found) >= SHORTEST])
 
 
 def move_credentials(side: Side) -> Side:
     """The side with the credentials of its arguments in its `env`. A rank puts them back."""
-    arguments = side.recipe.args
-    words = _split(arguments) if isinstance(arguments, str) else arguments
-    if HIDDEN in find_credentials(words):
-        raise UsageError(f"recipe.args has {HIDDEN} where a credential was left out. Write the credential there.")
-    _, values = _take_out(words)
+    values: list[str] = []
+    hidden: dict[str, Any] = {}
+    for key, arguments in (("command", side.recipe.command), ("args", side.recipe.args)):
+        words = _split(arguments) if isinstance(arguments, str) else arguments
+        if HIDDEN in find_credentials(words):
+            raise UsageError(f"recipe.{key} has {HIDDEN} where a credential was left out. Write the credential there.")
+        values += _take_out(words)[1]
+        hidden[key] = hide_in_arguments(arguments)
     if not values:
         return side
     variables = {argument_variable(number): value for number, value in enumerate(values, start=1)}
-    recipe = dataclasses.replace(side.recipe, args=hide_in_arguments(arguments))
+    recipe = dataclasses.replace(side.recipe, **hidden)
     return dataclasses.replace(side, recipe=recipe, env=side.env | variables)

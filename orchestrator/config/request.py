@@ -30,7 +30,7 @@ Axes = dict[str, tuple[Any, ...]]
 _DEFAULTS = dataclasses.asdict(Config())
 _DELETED = object()
 _NOT_REPEATED = re.compile(r"output_dir|history|known_failure|golden\.update")
-_MAY_HOLD_SECRETS = re.compile(r"(^|\.)(args|env|setup|on_change|sbatch|srun_args|description|reason)\b")
+_MAY_HOLD_SECRETS = re.compile(r"(^|\.)(args|command|env|setup|on_change|sbatch|srun_args|description|reason)\b")
 
 
 def _is_choice(key: str, value: Any) -> bool:

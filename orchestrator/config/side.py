@@ -130,10 +130,17 @@ class Recipe(Section):
     args: list[Text] | Text = field(default_factory=list)
     rename: dict[Text, Text] = field(default_factory=dict)
     # From here on, for recipe=script only.
+    module: Text | None = None
+    command: list[Text] | Text = field(default_factory=list)
     accelerate_config: Text | None = None
     trackers: bool = False
     uploads: bool = False
     resumes: bool = False
+
+    @property
+    def words(self) -> list[str]:
+        """The command, if there is one, and then the arguments. The plan has made a list of each."""
+        return [*self.command, *self.args]
 
 
 @dataclass(frozen=True, kw_only=True)

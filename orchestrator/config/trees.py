@@ -48,10 +48,10 @@ def is_secret(key: str) -> bool:
 
 
 def hide_arguments(key: str, value: Any) -> Any:
-    """A dotted key's value without the credentials of any `recipe.args` in it."""
+    """A dotted key's value without the credentials of any `recipe.args` or `recipe.command` in it."""
     if isinstance(value, dict):
         return {name: hide_arguments(f"{key}.{name}", item) for name, item in value.items()}
-    return hide_in_arguments(value) if key.endswith("recipe.args") else value
+    return hide_in_arguments(value) if key.endswith(("recipe.args", "recipe.command")) else value
 
 
 def hide_secret(key: str, value: Any) -> Any:

@@ -46,7 +46,7 @@ def launch_metadata(request: Request, plan: Plan) -> LaunchMetadata:
         command = shlex.split(history.on_change) if isinstance(history.on_change, str) else history.on_change
     except ValueError as error:
         raise UsageError(f"history.on_change: {error}. Close the quote, or give a list.") from None
-    script = request.points[0].baseline.recipe.path if request.name == "script" else None
+    script = plan.runs[0].spec.program.file if plan.runs and request.name == "script" else None
     name = history.name or (f"script-{Path(script).stem}" if script else request.name)
     folder = name if file_name(name) == name else f"{file_name(name)}-{files.digest(name)[:8]}"
     return LaunchMetadata(

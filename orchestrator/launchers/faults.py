@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from orchestrator.record import files
+from orchestrator.record import files, seats
 from orchestrator.record.run import Fault, FaultKind
 from orchestrator.secrets import Secrets
 
@@ -49,25 +49,26 @@ def kernel_kills() -> int:
 def _errors(folder: Path, world_size: int) -> list[tuple[int, dict[str, Any]]]:
     """The ranks that raised an exception, the earliest first."""
     found = []
-    for rank in range(world_size):
+    reports = (folder / files.rank_report(rank) for rank in range(seats.count_ranks(folder, world_size)))
+    for rank, path in enumerate([*reports, *folder.glob(files.process_error("*"))]):
         with contextlib.suppress(OSError, ValueError):
-            if "error" in (report := files.read_json(folder / files.rank_report(rank))):
-                found.append((rank, report))
+            if "error" in (report := files.read_json(path)):
+                found.append((report.get("rank", rank), report))
     return sorted(found, key=lambda item: item[1]["time"])
 
 
 def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
     """The rank has hidden its secrets in its report and its log, so they can be cut here."""
-    error = report["error"]
+    error, log = report["error"], report.get("log") or files.rank_log(rank)
     if re.fullmatch(r"SystemExit: \d+", error):  # as after a bad argument: the script has said why itself
-        said = files.tail(folder / files.rank_log(rank)).rpartition("Traceback (most recent call last)")[0]
+        said = files.tail(folder / log).rpartition("Traceback (most recent call last)")[0]
         if said.strip():
             error += ", after: " + " ".join(said.splitlines()[-3:])
     error = " ".join(error.split())
     shown = error if len(error) <= _LONGEST_ERROR else f"{error[:_LONGEST_ERROR]}..."
     if advice := report.get("advice"):
         shown = f"{shown.rstrip('.')}. {advice}"
-    return Fault(_kind(error), f"rank {rank} raised {shown}", files.rank_log(rank), report["traceback"])
+    return Fault(_kind(error), f"rank {rank} raised {shown}", log, report["traceback"])
 
 
 def _died(rank: int, code: int, killed_for_memory: bool) -> Fault:

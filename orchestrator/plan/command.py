@@ -12,7 +12,7 @@ from orchestrator.record import files
 _INHERITED = re.compile(
     r"(ACCELERATE|FSDP|PARALLELISM_CONFIG|DEEPSPEED|MEGATRON_LM|TORCHELASTIC|PET|OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI)_.*"
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|MPI_LOCAL(NRANKS|RANKID)"
-    r"|TWINRUN_(LAUNCH|RUN|FINGERPRINTED.*)"
+    r"|TWINRUN_(LAUNCH|RUN|FINGERPRINTED.*|FOLLOW.*)"
 )
 _LAUNCH_WITHOUT_SAFE_PATH = (
     "import sys; sys.path[:] = filter(None, sys.path); from accelerate.commands.launch import main; main()"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator import paths
@@ -30,12 +31,21 @@ def matters_to_script(key: str) -> bool:
 
 
 @dataclass(frozen=True)
+class Program:
+    """Where the code of a `recipe.module` or a `recipe.command` was found."""
+
+    file: str
+    folder: str  # which holds the code that it imports from beside itself
+
+
+@dataclass(frozen=True)
 class Script:
     """A user's own script, which has defaults of its own."""
 
     as_typed: str
     asked: list[str]  # the keys that it is held to, beside its layout
     accelerate_config: dict[str, Any] | None
+    program: Program | None = None  # for a module or a command
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,7 +103,14 @@ class RunSpec:
         return self.may_cache and not (self.stop_after or self.saves_weights or self.weights_from)
 
     def takes(self, placeholder: str) -> bool:
-        return not self.side.is_script or any(f"{{{placeholder}}}" in argument for argument in self.side.recipe.args)
+        return not self.side.is_script or any(f"{{{placeholder}}}" in word for word in self.side.recipe.words)
+
+    @property
+    def program(self) -> Program:
+        if self.script and self.script.program:
+            return self.script.program
+        file = self.side.recipe.path or str(paths.RECIPES / f"{self.side.recipe.name}.py")
+        return Program(file, str(Path(file).resolve().parent))
 
     @property
     def world_size(self) -> int:
@@ -117,9 +134,9 @@ class RunSpec:
             "side": trees.hide_secrets(dataclasses.asdict(self.side)),
             "model": {"folder": self.model.folder, "tokenizer": self.model.tokenizer, "config": self.model.config},
             "data_digest": self.documents.digest if self.documents else None,
-            "script": recipe.path or str(paths.RECIPES / f"{recipe.name}.py"),
+            "script": self.program.file,
             "script_as_typed": self.script.as_typed if self.script else None,
-            "args": [*([] if self.script else standard), *recipe.args],
+            "args": [*([] if self.script else standard), *recipe.words],
             "asked": self.script.asked if self.script else None,
             "own_accelerate_config": self.script.accelerate_config if self.script else None,
             "stop_at": self.steps if self.script else None,

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from orchestrator.record import files, opened
+from orchestrator.record import files, opened, seats
 from orchestrator.record.merge import Merge
 from orchestrator.record.observed import Observed
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -63,7 +63,10 @@ def _backward_losses(reports: list[dict[str, Any]]) -> list[float]:
 
 def collect(folder: Path, *, key: str, seconds: float) -> Run:
     spec = Run(folder=folder).spec
-    reports = _reports(folder, spec.world_size)
+    world_size = seats.count_ranks(folder, spec.world_size)
+    reports = _reports(folder, world_size)
+    if spec.world_size not in (1, world_size):
+        raise BadRecord(f"the world size was to be {spec.world_size}, but the script started {world_size} ranks")
     observed, seen = _observed(reports), _backward_losses(reports)
     steps = observed[0].steps
     logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0].stopped)
@@ -72,11 +75,11 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     if before.probed_steps:
         shutil.copytree(before.folder / files.PROBE, folder / files.PROBE, dirs_exist_ok=True)
     if spec.probe and steps:
-        merge = Merge(folder, spec.world_size, spec.first_step)
+        merge = Merge(folder, world_size, spec.first_step)
         merge.finish(spec.first_step + steps - 1, saved=spec.saves_checkpoint)
     audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
     source = spec.previous_folder or spec.weights_folder
-    known = opened.gather(folder, spec.world_size, folder / source if source else None)
+    known = opened.gather(folder, world_size, folder / source if source else None)
     known = known and not any(report["code_in_doubt"] for report in reports)
     return Run(
         folder=folder,

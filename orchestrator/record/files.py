@@ -27,6 +27,7 @@ SCRIPT_OUTPUT = "output"
 AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
 START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
 PROGRESS = f"{SCRATCH}/progress"
+OWN_PORT = f"{SCRATCH}/port"
 MERGE_STATE = f"{SCRATCH}/merged.safetensors"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 PROBE = "probe"
@@ -44,6 +45,15 @@ def rank_log(rank: int) -> str:
 
 def rank_report(rank: int) -> str:
     return f"{SCRATCH}/rank{rank}.json"
+
+
+def rank_seat(rank: int | str) -> str:
+    return f"{SCRATCH}/rank{rank}.seat"
+
+
+def process_error(process: int | str) -> str:
+    """The error of a process that has not trained, such as a launcher."""
+    return f"{SCRATCH}/process{process}.json"
 
 
 def rank_step(rank: int, step: int | str) -> str:

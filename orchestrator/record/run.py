@@ -50,7 +50,11 @@ class Segment:
 
     @functools.cached_property
     def spec(self) -> RecordedSpec:
-        return RecordedSpec.of(self.settings)
+        """What was asked. Of a script that started its own ranks unasked, it has the layout that was seen."""
+        spec = RecordedSpec.of(self.settings)
+        if spec.is_script and spec.world_size == 1 and len(self.observed) > 1:
+            return spec.laid_out_as(self.observed[0])
+        return spec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """`spec.json`: all that was asked of one run."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 from orchestrator.config.side import Side
+from orchestrator.record.observed import Observed
 from orchestrator.record.typed import from_json
 
 
@@ -56,6 +57,7 @@ class RecordedSpec:
     rewind: Rewind | None = None
     previous_folder: str | None = None
     weights_folder: str | None = None
+    chose_layout: bool = False  # whether the script started more ranks than the one that was planned
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "RecordedSpec":
@@ -69,6 +71,19 @@ class RecordedSpec:
     def saves_checkpoint(self) -> bool:
         """Whether this is an early segment of a side that stops and resumes."""
         return self.last_step < self.side.train.steps
+
+    @property
+    def starts_own_ranks(self) -> bool:
+        """Whether this is a command that is run once, and not once for each rank."""
+        return bool(self.side.recipe.command) and (self.takes("world_size") or self.takes("port"))
+
+    def laid_out_as(self, seen: Observed) -> "RecordedSpec":
+        """The spec of a script that chose this layout by itself."""
+        layout = replace(self.side.parallelism, dp_shard=seen.shard, tp=seen.tp, ep=seen.ep)
+        layout = replace(layout, dp_replicate=max(1, seen.world_size // layout.world_size))
+        fsdp = replace(self.side.fsdp, version=cast(Any, seen.fsdp_version))
+        side = replace(self.side, parallelism=layout, fsdp=fsdp)
+        return replace(self, side=side, world_size=seen.world_size, chose_layout=True)
 
     def was_asked(self, key: str) -> bool:
         """Whether the run is held to this key. A script knows nothing of twinrun's defaults."""

@@ -46,7 +46,7 @@ def _model_files(folder: str | None) -> dict[str, str]:
 def named_files(spec: RunSpec) -> list[str]:
     """Files that the script's arguments or variables name, and the config files beside it."""
     side = spec.side
-    values = (*side.recipe.args, *side.env.values(), *trees.flatten(side.train.args).values())
+    values = (*side.recipe.words, *side.env.values(), *trees.flatten(side.train.args).values())
     names = {name for value in values if isinstance(value, str) for name in (value, value.partition("=")[2])}
     if side.recipe.path:
         names |= {str(path) for path in Path(side.recipe.path).parent.iterdir() if path.suffix in _CONFIG_FILES}
@@ -54,7 +54,7 @@ def named_files(spec: RunSpec) -> list[str]:
 
 
 def _named_folders(spec: RunSpec) -> list[Path]:
-    names = {name for value in spec.side.recipe.args for name in (value, value.partition("=")[2])}
+    names = {name for value in spec.side.recipe.words for name in (value, value.partition("=")[2])}
     return [Path(name) for name in sorted(names) if os.path.isdir(name)]  # noqa: PTH112
 
 
@@ -70,7 +70,7 @@ def _library_roots(interpreter: Interpreter) -> dict[Path, bool]:
 
 def code_roots(spec: RunSpec) -> dict[Path, bool]:
     """The folders that a run's code can come from, each with whether it holds installed libraries."""
-    own = (paths.PACKAGE, paths.RECIPES, Path(spec.settings["script"]).resolve().parent)
+    own = (paths.PACKAGE, paths.RECIPES, Path(spec.program.folder))
     return _library_roots(spec.interpreter) | dict.fromkeys(own, False)
 
 
@@ -103,7 +103,7 @@ class Keys:
             "named_files": {name: file_identity(Path(name)) for name in named_files(spec)},
             "named_folders": [self._tree(folder, installed=True) for folder in _named_folders(spec)],
             "gpus": sorted({gpu.description for gpu in self._machine.gpus}) if spec.device == "cuda" else [],
-            "folder": str(Path.cwd()) if spec.side.recipe.path else None,
+            "folder": str(Path.cwd()) if spec.side.recipe.path or spec.script else None,
         }
         return files.digest(parts)
 

@@ -19,6 +19,7 @@ from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.kinks import Kinks
 from orchestrator.worker.probe.recorder import Recorder
+from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StepTally
 from orchestrator.worker.tracker import Tracker
 
@@ -29,12 +30,24 @@ class _Progress(Observer):
 
     path: Path
     step: int
+    seat: Seat
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
-        files.write_bytes(self.path, str(self.step).encode())
+        if self.seat.rank == 0:
+            files.write_bytes(self.path, str(self.step).encode())
 
     def step_ended(self, step: StepTally, *, last: bool) -> None:
         self.step = step.number + 1
+
+
+@dataclass
+class _TakesSeat(Observer):
+    """A process counts as a rank from its first optimizer step. A launcher may call the model before that."""
+
+    seat: Seat
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.seat.take()
 
 
 def _controls(spec: RecordedSpec, planned_in: Path, folder: Path) -> list[Observer]:
@@ -48,7 +61,7 @@ def _controls(spec: RecordedSpec, planned_in: Path, folder: Path) -> list[Observ
     return controls
 
 
-def attach(spec: RecordedSpec, planned_in: Path, folder: Path, rank: int) -> tuple[Tracker, Facts]:
+def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tuple[Tracker, Facts]:
     """`planned_in` holds the run's spec, and `folder` gets what it writes."""
     control_kernels(spec)
     if spec.force_fp32:
@@ -56,16 +69,15 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, rank: int) -> tup
     facts = Facts(is_script=spec.is_script)
     facts.seen.cpu_bridge = spec.cpu_bridge and install_bridge(spec.device)
     # The controls come first, so that the probe sees what they did.
-    observers = _controls(spec, planned_in, folder)
+    observers = [_TakesSeat(seat), *_controls(spec, planned_in, folder)]
     if spec.probe:
-        recorder = Recorder(spec, folder, rank)
+        recorder = Recorder(spec, folder, seat)
         observers += [recorder, Kinks(facts.kinks)]
         if spec.rewind:  # after the probe, which must first see where the step led
             observers.append(Rewinder(spec.rewind, recorder.weights_put_back))
             smooth_kinks()
     observers.append(facts)
-    if rank == 0:
-        observers.append(_Progress(folder / files.PROGRESS, spec.first_step))
+    observers.append(_Progress(folder / files.PROGRESS, spec.first_step, seat))
     tracker = Tracker(spec, facts, observers)
     tracker.attach()
     return tracker, facts

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 
-def _load_package() -> None:
+def load_package() -> None:
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     spec = importlib.util.spec_from_file_location("orchestrator", here.parent / "__init__.py")
@@ -19,7 +19,7 @@ def _load_package() -> None:
 
 
 if __name__ == "__main__":
-    _load_package()
+    load_package()
     if sys.argv[1] == "--serve":
         from orchestrator.worker.server import serve
 

@@ -7,17 +7,21 @@ import sysconfig
 import time
 import traceback
 from pathlib import Path
-from typing import Any
 
 from orchestrator.record import files
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import Secrets
 from orchestrator.worker import script
+from orchestrator.worker.descendants import outcome, own_ranks
+from orchestrator.worker.descendants.command import run_command
+from orchestrator.worker.descendants.lineage import FOLLOW_VARIABLE, Lineage
 from orchestrator.worker.imported import imported_packages
 from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
 from orchestrator.worker.opened_files import GENERATED, OpenedFiles
+from orchestrator.worker.patches import child_processes
 from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
+from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StopTraining
 
 
@@ -39,48 +43,102 @@ def _code_in_doubt(main: str) -> bool:
     return False
 
 
-def _train(spec: RecordedSpec, spec_path: Path, folder: Path, rank: int) -> dict[str, Any]:
-    script.prepare(spec, folder)
-    from orchestrator.worker.attach import attach  # imports torch
+class Observation:
+    """One process, from the moment that twinrun attaches to it until it has written its report."""
 
-    tracker, facts = attach(spec, spec_path.parent, folder, rank)
-    checkpoints = CheckpointFiles(folder) if spec.is_script else None
-    earlier = [spec_path.parent / name for name in (spec.previous_folder, spec.weights_folder) if name]
-    OpenedFiles(folder, rank, [spec_path.parent, *earlier]).watch()  # last, so that it sees a call before other patches
+    def __init__(self, spec: RecordedSpec, lineage: Lineage) -> None:
+        self._spec, self._lineage, self._folder = spec, lineage, Path(lineage.folder)
+        self._secrets = Secrets()  # before the script can change its variables
+        self._reported_by: int | None = None
+        self.seat = Seat(lineage)
+
+    def attach(self) -> None:
+        from orchestrator.worker.attach import attach  # imports torch
+
+        spec, folder, planned_in = self._spec, self._folder, Path(self._lineage.spec_path).parent
+        self._tracker, self._facts = attach(spec, planned_in, folder, self.seat)
+        self._checkpoints = CheckpointFiles(folder) if spec.is_script else None
+        if spec.is_script:
+            own_ranks.watch(self._lineage)
+            child_processes.watch(self.descendant_ended)
+            child_processes.hide_from_data_workers(FOLLOW_VARIABLE)
+        if not self._lineage.is_descendant:  # last, so that it sees a call before other patches
+            earlier = [planned_in / name for name in (spec.previous_folder, spec.weights_folder) if name]
+            OpenedFiles(folder, self.seat.rank, [planned_in, *earlier]).watch()
+
+    def report(self, *, stopped: bool) -> None:
+        """Writes what the rank was seen to do, and leaves its process group."""
+        facts = self._facts
+        facts.seen.stopped = stopped
+        self._tracker.finish()
+        if self._checkpoints:
+            facts.seen.checkpoints = self._checkpoints.summary()
+        if self._spec.list_imports and self.seat.rank == 0:
+            facts.seen.imported = imported_packages()
+        report = {
+            "observed": facts.seen.to_json(),
+            "backward_losses": [None if loss is None else repr(loss) for loss in facts.losses],
+            # The files that a descendant reads are not noted, so its run is never reused.
+            "code_in_doubt": self._lineage.is_descendant or _code_in_doubt(self._spec.script),
+        }
+        files.write_json(self._folder / files.rank_report(self.seat.rank), report)
+        script.leave_group(wait=stopped)
+
+    def report_error(self, error: BaseException) -> None:
+        report = {
+            "time": time.time(),
+            "rank": self.seat.rank,
+            "log": files.rank_log(self._lineage.rank),
+            "error": "".join(traceback.format_exception_only(error)).strip(),
+            "advice": kernel_advice(error, self._spec),
+            "traceback": "".join(traceback.format_exception(error, limit=-6)),
+        }
+        is_rank = self.seat.is_taken or not (self._lineage.is_descendant or outcome.trained(self._lineage))
+        name = files.rank_report(self.seat.rank) if is_rank else files.process_error(os.getpid())
+        with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
+            files.write_json(self._folder / name, self._secrets.hide(report))
+
+    def descendant_ended(self, error: BaseException | None) -> None:
+        if self._reported_by == os.getpid():
+            return
+        self._reported_by = os.getpid()
+        stopped = isinstance(error, StopTraining)
+        if error and not stopped:
+            self.report_error(error)
+        elif self.seat.is_taken:
+            self.report(stopped=stopped)
+
+
+def _train(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
+    script.prepare(spec, lineage)
+    is_command, stopped = bool(spec.side.recipe.command), False
     try:
-        script.run_script(spec, spec_path, folder)
+        if is_command:
+            run_command(spec, lineage)
+        else:
+            observation.attach()
+            script.run_script(spec, lineage)
     except StopTraining:
-        facts.seen.stopped = True
-    tracker.finish()
-    script.leave_group(wait=facts.seen.stopped)
-    if checkpoints:
-        facts.seen.checkpoints = checkpoints.summary()
-    if spec.list_imports and rank == 0:
-        facts.seen.imported = imported_packages()
-    return {
-        "observed": facts.seen.to_json(),
-        "backward_losses": [None if loss is None else repr(loss) for loss in facts.losses],
-        "code_in_doubt": _code_in_doubt(spec.script),
-    }
+        stopped = True
+    except (Exception, SystemExit):
+        if observation.seat.is_taken or not outcome.all_were_stopped(lineage):
+            raise
+    if observation.seat.is_taken or not (is_command or outcome.trained(lineage)):
+        observation.report(stopped=stopped)
+    outcome.wait_for_descendants(lineage)
 
 
 def run_rank(spec_path: Path, folder: Path) -> int:
-    rank = int(os.environ.get("RANK", 0))
-    redirect_output(folder / files.rank_log(rank))
+    lineage = Lineage.of_this_rank(spec_path, folder)
+    redirect_output(folder / files.rank_log(lineage.rank))
     (folder / files.SCRATCH).mkdir(exist_ok=True)
-    secrets = Secrets()  # before the script can change its variables
     spec = RecordedSpec.of(files.read_json(spec_path))
+    observation = Observation(spec, lineage)
     try:
-        files.write_json(folder / files.rank_report(rank), _train(spec, spec_path, folder, rank))
+        _train(spec, lineage, observation)
     except BaseException as error:
-        report = {
-            "time": time.time(),
-            "error": "".join(traceback.format_exception_only(error)).strip(),
-            "advice": kernel_advice(error, spec),
-            "traceback": "".join(traceback.format_exception(error, limit=-6)),
-        }
-        with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
-            files.write_json(folder / files.rank_report(rank), secrets.hide(report))
+        observation.report_error(error)
+        with contextlib.suppress(OSError):
             traceback.print_exc(chain=not isinstance(error, SystemExit))
         return 1
     return 0

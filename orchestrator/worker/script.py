@@ -1,10 +1,11 @@
-"""Runs a training script as `python SCRIPT` would, but for what could do harm when it is run several times."""
+"""Runs a training script as `python SCRIPT` or `python -m MODULE` would, but for what could do harm."""
 
 import builtins
 import contextlib
 import itertools
 import os
 import re
+import runpy
 import sys
 import types
 from collections.abc import Container
@@ -14,6 +15,8 @@ from pathlib import Path
 from orchestrator.record import files
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import HIDDEN, argument_variable
+from orchestrator.worker.descendants import own_ranks
+from orchestrator.worker.descendants.lineage import Lineage
 from orchestrator.worker.guards import hub_uploads, trackers
 
 # Without these a script that joins a process group could not run as one rank. Port 0 is any free one.
@@ -38,10 +41,13 @@ def _with_credentials(arguments: list[str], variables: Container[str]) -> list[s
     return [re.sub(HIDDEN, credential, argument) for argument in arguments]
 
 
-def _arguments(spec: RecordedSpec, spec_path: Path, folder: Path) -> list[str]:
-    train = spec.side.train
+def arguments(spec: RecordedSpec, lineage: Lineage) -> list[str]:
+    """The script's arguments, or the words of the command, with their placeholders filled."""
+    train, folder = spec.side.train, Path(lineage.folder)
     values = {
-        "settings": spec_path,
+        "settings": lineage.spec_path,
+        "world_size": spec.world_size,
+        "port": lineage.port() if spec.takes("port") else None,
         "loss_file": folder / files.LOSS_FILE,
         "output_dir": folder / files.SCRIPT_OUTPUT,
         "micro_batch": spec.micro_batch,
@@ -51,37 +57,58 @@ def _arguments(spec: RecordedSpec, spec_path: Path, folder: Path) -> list[str]:
     return _with_credentials(filled, spec.side.env)
 
 
-def prepare(spec: RecordedSpec, folder: Path) -> None:
-    """Before any library is imported, since one beside the script comes first."""
-    sys.path.insert(0, str(Path(spec.script).resolve().parent))
-    recipe = spec.side.recipe
-    if not spec.is_script:
-        return
-    (folder / files.SCRIPT_OUTPUT).mkdir(exist_ok=True)
-    if spec.world_size == 1:
-        os.environ.update(_ONE_RANK)
-    if not recipe.trackers:
-        os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / files.SCRIPT_OUTPUT / 'mlflow.db'}"
+def guard(spec: RecordedSpec) -> None:
+    if not spec.side.recipe.trackers:
         trackers.turn_off()
-    if not recipe.uploads:
+    if not spec.side.recipe.uploads:
         hub_uploads.turn_off()
 
 
-def run_script(spec: RecordedSpec, spec_path: Path, folder: Path) -> None:
-    script, frozen = spec.script, spec_path.with_name(files.FROZEN_SCRIPT)
-    sys.argv = [spec.script_as_typed or script, *_arguments(spec, spec_path, folder)]
-    if any(Path(sys.path[0], name).exists() for name in ("orchestrator.py", "orchestrator")) and spec.is_script:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "orchestrator"]:
-            del sys.modules[name]  # the name is the script's
+def prepare(spec: RecordedSpec, lineage: Lineage) -> None:
+    """Before any library is imported, since one beside the script comes first."""
+    recipe, output = spec.side.recipe, Path(lineage.folder, files.SCRIPT_OUTPUT)
+    if not recipe.command:
+        sys.path.insert(0, str(Path.cwd() if recipe.module else Path(spec.script).resolve().parent))
+    if not spec.is_script:
+        return
+    output.mkdir(exist_ok=True)
+    if spec.world_size == 1:
+        os.environ.update(_ONE_RANK)
+    if not recipe.trackers:
+        os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{output / 'mlflow.db'}"
+    guard(spec)
+    lineage.hand_down()
+    own_ranks.end_if_surplus()
+
+
+def has_own_package() -> bool:
+    """Whether the script has a module beside it with the name of twinrun's package."""
+    return any(Path(sys.path[0], name).exists() for name in ("orchestrator.py", "orchestrator"))
+
+
+def take_package() -> dict[str, types.ModuleType]:
+    """The modules under that name, which are taken out of `sys.modules`."""
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "orchestrator"}
+
+
+def _run_file(script: str, frozen: Path) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(
         __file__=script, __builtins__=builtins, __cached__=None, __loader__=SourceFileLoader("__main__", script)
     )
+    source = (frozen if frozen.exists() else Path(script)).read_bytes()
+    exec(compile(source, script, "exec", dont_inherit=True), vars(main))
+
+
+def run_script(spec: RecordedSpec, lineage: Lineage) -> None:
+    sys.argv = [spec.script_as_typed or spec.script, *arguments(spec, lineage)]
+    if spec.is_script and has_own_package():
+        take_package()
     try:
-        exec(
-            compile((frozen if frozen.exists() else Path(script)).read_bytes(), script, "exec", dont_inherit=True),
-            vars(main),
-        )
+        if module := spec.side.recipe.module:
+            runpy.run_module(module, {"__builtins__": builtins}, run_name="__main__", alter_sys=True)
+        else:
+            _run_file(spec.script, Path(lineage.spec_path).with_name(files.FROZEN_SCRIPT))
     except SystemExit as stop:
         if stop.code:
             raise

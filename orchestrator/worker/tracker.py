@@ -101,7 +101,7 @@ class Tracker:
             self._calls.in_training_step = outer
 
     def _is_training(self, module: torch.nn.Module) -> bool:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or torch.utils.data.get_worker_info():
             return False
         if self._model and self._steps.untrained and self._model.outdated_by(module):
             self._model = None  # that was a trial before the real set-up

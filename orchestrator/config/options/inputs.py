@@ -45,6 +45,8 @@ OPTIONS = [
     _data("data.rows"),
     Option("recipe.name", _OTHER_CODE, changes_masks=True),
     Option("recipe.path", _OTHER_CODE),
+    _for_scripts("recipe.module", proof=_OTHER_CODE),
+    _for_scripts("recipe.command", proof=_OTHER_CODE),
     Option("recipe.args", _OTHER_CODE),
     Option("recipe.rename", NoDifference()),
     _for_scripts("recipe.accelerate_config"),  # it is compared by its content

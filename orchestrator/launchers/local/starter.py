@@ -38,11 +38,10 @@ def server_key(spec: RunSpec) -> ServerKey:
 
 
 @functools.lru_cache(maxsize=16)
-def _shadows_a_library(script: Path, interpreter: Interpreter) -> bool:
+def _shadows_a_library(home: Path, interpreter: Interpreter) -> bool:
     def modules(folder: Path) -> set[str]:
         return {found.name for found in pkgutil.iter_modules([str(folder)])}
 
-    home = script.resolve().parent
     elsewhere = (modules(Path(entry)) for entry in interpreter.path if Path(entry).resolve() != home)
     return not modules(home).isdisjoint(set(sys.stdlib_module_names).union(*elsewhere))
 
@@ -68,7 +67,7 @@ class Starter:
         if spec.device == "cuda":
             return "cold"  # a process that has touched CUDA cannot fork, and importing a library may touch it
         if spec.list_imports or (
-            spec.side.is_script and _shadows_a_library(Path(spec.settings["script"]), spec.interpreter)
+            spec.side.is_script and _shadows_a_library(Path(spec.program.folder), spec.interpreter)
         ):
             return "cold"  # a fork server's imports are not the script's
         return self._start or ("warm" if sys.platform == "linux" else "cold")

@@ -49,7 +49,7 @@ def freeze(plan: Plan, output: Path) -> None:
         settings = files.read_json(folder / files.SPEC)
         if spec.side.recipe.path:
             shutil.copyfile(spec.side.recipe.path, folder / files.FROZEN_SCRIPT)
-        else:
+        elif not spec.script:
             files.write_json(
                 folder / files.SPEC,
                 settings | {"script": str(code / "orchestrator/recipes" / Path(settings["script"]).name)},

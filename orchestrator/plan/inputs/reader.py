@@ -16,10 +16,11 @@ from orchestrator.plan.inputs.documents import Documents, read_documents
 from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
 from orchestrator.plan.inputs.model import ModelSource, find_model_folder, read_config, remote_class, resolve_model
 from orchestrator.plan.inputs.own_config import described_by, read_own_config
+from orchestrator.plan.inputs.program import check_one_way_to_start, find_program
 from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.spec import Script, matters_to_script
 
-PLACEHOLDERS = ("micro_batch", "grad_accum", "steps", "seed", "output_dir", "loss_file")
+PLACEHOLDERS = ("micro_batch", "grad_accum", "steps", "seed", "output_dir", "loss_file", "world_size", "port")
 # Fields of TrainingArguments that twinrun sets, and the key to use instead, if there is one.
 _OWNED_ARGUMENTS = {
     **dict.fromkeys(("max_steps", "num_train_epochs"), "train.steps"),
@@ -64,13 +65,16 @@ def _absolute(path: str | None) -> str | None:
     return str(Path(path).expanduser().absolute()) if path else None
 
 
+def _words(key: str, given: list[str] | str) -> list[str]:
+    try:
+        return shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise UsageError(f"{key}: {error}. Close the quote, or give a list.") from None
+
+
 def _normalised(side: Side) -> Side:
     """One spelling for each run, so that equal runs are seen to be equal."""
     recipe = side.recipe
-    try:
-        args = shlex.split(recipe.args) if isinstance(recipe.args, str) else recipe.args
-    except ValueError as error:
-        raise UsageError(f"recipe.args: {error}. Close the quote, or give a list.") from None
     return dataclasses.replace(
         side,
         **vars(normalised_layout(side)),
@@ -83,7 +87,11 @@ def _normalised(side: Side) -> Side:
         model=dataclasses.replace(side.model, config={}) if side.model.path else side.model,
         data=dataclasses.replace(side.data, path=_absolute(side.data.path)),
         recipe=dataclasses.replace(
-            recipe, path=_absolute(recipe.path), args=args, accelerate_config=_absolute(recipe.accelerate_config)
+            recipe,
+            path=_absolute(recipe.path),
+            command=_words("recipe.command", recipe.command),
+            args=_words("recipe.args", recipe.args),
+            accelerate_config=_absolute(recipe.accelerate_config),
         ),
     )
 
@@ -103,13 +111,13 @@ def _check_recipe(side: Side, interpreter: Interpreter) -> None:
     for library in ("torch", "accelerate", *needed):
         if library not in interpreter.packages:
             raise UsageError(f"python={interpreter.executable} has no {library}. Install it there.")
-    if side.is_script and not side.recipe.path:
-        raise UsageError("recipe=script needs your script: recipe.path=train.py.")
+    if side.is_script:
+        check_one_way_to_start(side.recipe)
     if side.recipe.path and not Path(side.recipe.path).is_file():
         raise UsageError(f"recipe.path={side.recipe.path}: no such file.")
-    if side.recipe.args and not side.recipe.path:
+    if side.recipe.args and not (side.recipe.path or side.is_script):
         raise UsageError("recipe.args are for a script of your own. Set recipe.path too, or use train.args.")
-    for argument in side.recipe.args:
+    for argument in side.recipe.words:
         for name in set(re.findall(r"\{(\w+)\}", argument)) - {*PLACEHOLDERS, "settings"}:
             if "?" in (hint := suggest(name, PLACEHOLDERS)):  # any other is the script's own business
                 raise UsageError(f"recipe.args: there is no placeholder {{{name}}}. {hint}")
@@ -124,6 +132,7 @@ class InputReader:
         self._config = functools.cache(read_config)
         self._architecture = functools.cache(find_architecture)
         self._own_config = functools.cache(read_own_config)
+        self._program = functools.cache(find_program)
         self._documents = functools.cache(read_documents)
 
     def _architecture_of(self, interpreter: Interpreter, config: dict[str, Any]) -> Architecture:
@@ -154,7 +163,8 @@ class InputReader:
             raise UsageError("model.revision is for a built-in recipe's model on the hub. Set model.path to its id.")
         if side.is_script:
             asked = sorted(filter(matters_to_script, stated))
-            script = Script(os.path.expanduser(str(typed)), asked, own_config)  # noqa: PTH111
+            program = self._program(side.recipe.module, tuple(side.recipe.command), interpreter, side.env.get("PATH"))
+            script = Script(os.path.expanduser(typed or ""), asked, own_config, program)  # noqa: PTH111
             side = dataclasses.replace(side, model=dataclasses.replace(side.model, config={}))
             return Inputs(side, interpreter, ModelSource(None, None, {}), script=script)
         folder = self._folder(side.model.path, side.model.revision) if side.model.path else None

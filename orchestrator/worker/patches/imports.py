@@ -30,8 +30,23 @@ class _Finder:
         return spec
 
 
+def _after_import(spec: Any, action: Callable[[], None]) -> None:
+    """For a module that is being imported. The import system clears a flag of its spec when it has finished."""
+    kind: Any = type(spec)
+
+    def set_attribute(self: ModuleSpec, name: str, value: Any) -> None:
+        kind.__setattr__(self, name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            action()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
+
+
 def when_imported(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False):  # it is what imports torch, in a process that is attached only then
+        _after_import(spec, action)
+    elif name in sys.modules:
         action()
     else:
         sys.meta_path.insert(0, _Finder(name, action))

@@ -22,6 +22,7 @@ from orchestrator.worker.probe.activations import Activations
 from orchestrator.worker.probe.batch import Batch, tensors_in, without_first_label
 from orchestrator.worker.probe.shards import Part, summarise
 from orchestrator.worker.probe.sketch import BUCKETS, Summary
+from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StepTally
 
 # The model's output decides verdicts. Modules and routers only explain them, and need less room.
@@ -35,9 +36,10 @@ def _aside() -> Iterator[None]:
 
 
 class Recorder(Observer):
-    def __init__(self, spec: RecordedSpec, folder: Path, rank: int) -> None:
-        self._spec, self._folder, self._rank = spec, folder, rank
-        self._merge = Merge(folder, spec.world_size, spec.first_step) if rank == 0 else None
+    def __init__(self, spec: RecordedSpec, folder: Path, seat: Seat) -> None:
+        self._spec, self._folder, self._seat = spec, folder, seat
+        self._merge: Merge | None = None
+        self._unwritten_start: dict[str, Any] | None = None  # the notes of step 0, which wait for the rank to be known
         self._optimizers: dict[torch.optim.Optimizer, None] = {}
         self._initial: dict[str, Part] = {}
         self._begin_step()
@@ -57,7 +59,7 @@ class Recorder(Observer):
             }
             for name, found in parameters.items()
         }
-        self._write(0, self._table("weights", self._initial), {"parameters": described, "aliases": self._model.aliases})
+        self._unwritten_start = {"parameters": described, "aliases": self._model.aliases}
 
     def weights_put_back(self) -> None:
         """The step that is beginning does not start from where the last one ended."""
@@ -180,8 +182,13 @@ class Recorder(Observer):
         for quantity, activations in self._activations.items():
             table, notes[quantity] = activations.table(self._micro_batches)
             tensors |= {f"{quantity}.{field}": value for field, value in table.items()}
+        if self._unwritten_start:
+            self._write(0, self._table("weights", self._initial), self._unwritten_start)
+            self._unwritten_start = None
         self._write(step.number, tensors, notes)
         self._begin_step()
+        if step.number == self._spec.first_step and self._seat.rank == 0:
+            self._merge = Merge(self._folder, self._seat.world_size, step.number)
         if self._merge:
             self._merge_finished_steps(self._merge, step.number)
 
@@ -224,4 +231,4 @@ class Recorder(Observer):
         }
 
     def _write(self, step: int | str, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
-        write_tensors(self._folder / files.rank_step(self._rank, step), tensors, notes)
+        write_tensors(self._folder / files.rank_step(self._seat.rank, step), tensors, notes)

@@ -1,0 +1,70 @@
+"""Finds the code that a `recipe.module` or a `recipe.command` starts, without importing or running any of it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.config.side import Recipe
+from orchestrator.errors import UsageError
+from orchestrator.fingerprint import editable_installs
+from orchestrator.plan.inputs.interpreter import Interpreter
+from orchestrator.plan.spec import Program
+
+_SHELL_OPERATORS = ("|", "||", "&&", ";", "&", ">", ">>", "<", "2>&1")
+_SOURCES = (".py", ".sh", ".bash")
+
+
+def check_one_way_to_start(recipe: Recipe) -> None:
+    given = [f"recipe.{key}" for key in ("path", "module", "command") if getattr(recipe, key)]
+    if not given:
+        raise UsageError("recipe=script needs your script: recipe.path=train.py, or recipe.module or recipe.command.")
+    if len(given) > 1:
+        raise UsageError(
+            f"{given[0]} and {given[1]} are two ways to start a script. Set one of them, or one for each side "
+            f"(baseline.{given[0]} and candidate.{given[1]})."
+        )
+
+
+def _module_files(name: str, folder: Path) -> Iterator[Path]:
+    path = folder.joinpath(*name.split("."))
+    return (file for file in (path / "__main__.py", path.with_name(f"{path.name}.py")) if file.is_file())
+
+
+def _find_module(name: str, interpreter: Interpreter) -> Program:
+    if name.endswith(".py") or os.sep in name or not all(name.split(".")):
+        raise UsageError(f"recipe.module={name} is not a dotted name, such as pkg.train. A file goes in recipe.path.")
+    entries = [Path(entry) for entry in interpreter.path]
+    checkouts = [place for entry in entries for home in editable_installs(entry) for place in (home, home / "src")]
+    for folder in (Path.cwd(), *entries, *checkouts):
+        for file in _module_files(name, folder):
+            return Program(str(file), str(Path.cwd()))
+    raise UsageError(
+        f"recipe.module={name}: there is no such module, or package with a __main__.py, in the working folder or "
+        f"among those of {interpreter.executable}."
+    )
+
+
+def _find_command(words: tuple[str, ...], interpreter: Interpreter, path: str | None) -> Program:
+    if operators := [word for word in words if word in _SHELL_OPERATORS]:
+        raise UsageError(f"recipe.command is not given to a shell, and has {operators[0]}. Use sh -c, or a wrapper.")
+    folders = (str(Path(interpreter.executable).parent), path or os.environ.get("PATH", os.defpath))
+    program = shutil.which(words[0], path=os.pathsep.join(folders))
+    if program is None and Path(words[0]).is_file():
+        raise UsageError(f"recipe.command: {words[0]} cannot be run by that name. Put python or bash before it.")
+    if program is None:
+        hint = " Variables go under env." if "=" in words[0] else ""
+        raise UsageError(f"recipe.command: there is no program {words[0].partition('=')[0]}.{hint}")
+    for word in words:
+        if word.endswith(_SOURCES) and os.path.isfile(word):  # noqa: PTH113 (a word may be too long for a name)
+            return Program(str(Path(word).absolute()), str(Path(word).resolve().parent))
+    return Program(str(Path(program).absolute()), str(Path.cwd()))
+
+
+def find_program(
+    module: str | None, command: tuple[str, ...], interpreter: Interpreter, path: str | None
+) -> Program | None:
+    """The side's program; None if it is a `recipe.path`. `path` is the side's own PATH, if it sets one."""
+    if module:
+        return _find_module(module, interpreter)
+    return _find_command(command, interpreter, path) if command else None

@@ -1,0 +1,1 @@
+"""Follows training into the processes that a script or a command starts."""

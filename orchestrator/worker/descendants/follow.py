@@ -1,0 +1,42 @@
+"""Attaches to a process that the script or the command started, if it imports torch, and reports if it trains."""
+
+import atexit
+import sys
+from pathlib import Path
+
+from orchestrator.record import files
+from orchestrator.record.spec import RecordedSpec
+from orchestrator.worker import script
+from orchestrator.worker.descendants import own_ranks
+from orchestrator.worker.descendants.lineage import Lineage
+from orchestrator.worker.patches.imports import when_imported
+from orchestrator.worker.rank import Observation
+
+_TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+
+
+def _attach(lineage: Lineage, spec: RecordedSpec) -> None:
+    if _TORCHRUN.intersection(Path(argument).name for argument in sys.orig_argv[:4]):
+        return own_ranks.watch(lineage)  # it trains nothing, and the probe takes seconds to import
+    observation = Observation(spec, lineage)
+    observation.attach()
+    # Python keeps the exception that ended the program, whichever hook has shown it.
+    atexit.register(lambda: observation.descendant_ended(getattr(sys, "last_value", None)))
+
+
+def follow() -> None:
+    """Runs before the program, and imports no library on its behalf."""
+    lineage = Lineage.inherited()
+    spec = RecordedSpec.of(files.read_json(Path(lineage.spec_path)))
+    script.guard(spec)
+    package = script.take_package()  # the program may have a module of the same name
+
+    def attach() -> None:
+        programs_own = script.take_package()
+        sys.modules.update(package)
+        _attach(lineage, spec)
+        if programs_own or script.has_own_package():
+            script.take_package()
+            sys.modules.update(programs_own)
+
+    when_imported("torch", attach)

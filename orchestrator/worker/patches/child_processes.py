@@ -1,0 +1,44 @@
+"""Sees the children of `multiprocessing` end, and keeps a DataLoader's workers out of the run."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.worker.patches import around
+
+
+def watch(on_end: Callable[[BaseException | None], None]) -> None:
+    """Calls `on_end` in a child once its target has returned or raised. A forked child runs no exit handlers."""
+
+    def bootstrap(original: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
+        run = process.run
+
+        def watched() -> None:
+            try:
+                run()
+            except SystemExit as stop:  # torch's `spawn` exits while it handles the target's exception
+                on_end((stop.__context__ or stop) if stop.code else None)
+                raise
+            except BaseException as error:
+                on_end(error)
+                raise
+            on_end(None)
+
+        process.run = watched
+        return original(process, *args, **kwargs)
+
+    around("multiprocessing.process", "BaseProcess._bootstrap", bootstrap)
+
+
+def hide_from_data_workers(variable: str) -> None:
+    """Starts a DataLoader's workers without this variable."""
+
+    def start_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        value = os.environ.pop(variable, None)
+        try:
+            original(*args, **kwargs)
+        finally:
+            if value is not None:
+                os.environ[variable] = value
+
+    around("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter.__init__", start_workers)

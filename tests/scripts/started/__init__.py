@@ -1,0 +1,1 @@
+"""A small training package, which can be started in many ways."""
