@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from orchestrator.checks import batches, completeness, effect, scripts, tensors
+from orchestrator.checks import batches, completeness, effect, restarts, scripts, tensors
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis.explain import explain
 from orchestrator.checks.environments import check_environments
@@ -14,7 +14,6 @@ from orchestrator.checks.obstacles import with_obstacles
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature, unproven_keys
 from orchestrator.checks.replicas import check_replicas
-from orchestrator.checks.restarts import check_restarts
 from orchestrator.checks.script_state import check_script_state
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.verdict import Check, Judgement, Sensitivity
@@ -33,6 +32,9 @@ def _incomplete(case: Case) -> str | None:
 
 def _obstacle(case: Case, proofs: list[Check]) -> str | None:
     """Why the two runs are not compared at all, if they are not."""
+    for side, run in case.sides.items():
+        if reason := restarts.never_resumed(side, run):
+            return reason
     for proof in proofs:
         if proof.verdict != "pass":
             return f"{proof.summary[0].upper()}{proof.summary[1:]}."
@@ -65,7 +67,9 @@ def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
     else:
         checks.append(tensors.check_parameters("updates", evidence, "update", "update"))
     checks += filter(None, [check_clip_limit(case.baseline, case.candidate)])
-    return [*checks, *check_restarts(case.baseline, case.candidate), *check_script_state(case)]
+    diverged = any(check.divergence for check in checks)
+    checks += restarts.check_restarts(case.baseline, case.candidate, diverged=diverged)
+    return [*checks, *check_script_state(case)]
 
 
 def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
@@ -84,7 +88,7 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
     if any(check.name == "weights" and check.details.get("rename") for check in checks):
         return None  # tensors that were not matched explain any difference in the others
     if divergences := [check.divergence for check in checks if check.divergence]:
-        first = min(divergences, key=lambda divergence: divergence.order)
+        first = restarts.first_cause(min(divergences, key=lambda divergence: divergence.order), checks)
         if excuse := scripts.excuse(first, case.baseline, case.candidate, checks):
             return Judgement("error", excuse)
         found = explain(case, first, checks)
@@ -110,7 +114,7 @@ def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) 
         if check.unseen_steps and check.name in required:
             return f"The required check '{check.name}' could not be made at step {check.unseen_steps[0]}."
     for side, run in case.sides.items():
-        if run.logged and len(run.losses) not in (run.steps, run.steps + len(run.first_rank.skipped_before)):
+        if run.logged and len(run.losses) not in (run.steps, run.steps + len(run.skipped_before)):
             return f"The {side} logged {len(run.losses)} losses for {run.steps} steps."
     if sensitivity is None:
         needed = "gradients" in settings.require or settings.sensitivity
@@ -141,6 +145,7 @@ def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judge
         checks = [*checks, effect.check_effect(case, unproven, identical)]
     if evidence:
         unproven += completeness.unobserved_tensors(evidence.comparison)
+        unproven += restarts.steps_left_out(case.baseline, case.candidate)
     problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(case.baseline, case.candidate, checks)
     judgement = Judgement(
         "error" if problem else "pass",
@@ -175,7 +180,7 @@ def judge(case: Case) -> Judgement:
             judgement = with_obstacles(judgement, case, evidence)
     else:
         judgement = _agreed(case, evidence, checks)
-    notes = list(scripts.notes(*runs))
+    notes = [*scripts.notes(*runs), *restarts.alignment_notes(*runs)]
     if evidence and (tie := evidence.tie):
         notes.append(
             f"{tie.router} broke a routing tie the other way at step {tie.step}; "

@@ -92,7 +92,7 @@ def check_low_precision(case: Case, twin_baseline: Run, twin_candidate: Run) -> 
     if any(key.startswith("fsdp.mixed_precision") for key in case.differences):
         return Check(_NAME, "not_checked", "the sides are meant to hold different things in low precision")
     ours, theirs = compare(twin_baseline, case.baseline, _STEPS), compare(twin_candidate, case.candidate, _STEPS)
-    skipped = any(step <= _STEPS for step in case.baseline.first_rank.skipped_before)
+    skipped = any(step <= _STEPS for step in case.baseline.skipped_before)
     if skipped or ours.steps != theirs.steps or not (ours["weights"].relative <= 2 * UNITS["bf16"]).all():
         return Check(_NAME, "not_checked", "the fp32 twin starts from other weights or other batches")
     failures = list(_failures(ours, theirs, case.unit))

@@ -7,6 +7,7 @@ import torch
 from orchestrator.checks.case import Case
 from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.numeric.distance import PARAMETER_QUANTITIES
+from orchestrator.checks.restarts import went_back
 from orchestrator.checks.sensitivity import WEAK, blindness
 from orchestrator.checks.verdict import COMPUTED, Check, Divergence, Judgement, Obstacle
 from orchestrator.record.run import Run
@@ -62,6 +63,8 @@ def _chance(case: Case, evidence: Evidence, judgement: Judgement, blind_before: 
 
 def with_obstacles(judgement: Judgement, case: Case, evidence: Evidence) -> Judgement:
     """For a failure, the obstacles are those that may have hidden an earlier difference."""
+    if went_back(case.baseline) or went_back(case.candidate):
+        return judgement  # its rewinds would fall on other steps than the other side's
     first, blind = judgement.first_divergence, blindness(evidence)
     if judgement.verdict == "fail" and (first is None or first.order <= Divergence(1, "forward").order):
         return judgement

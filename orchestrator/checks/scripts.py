@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from orchestrator.checks import restarts
 from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.verdict import Check, Divergence
-from orchestrator.record.observed import CheckpointFacts, Observed
+from orchestrator.record.observed import UNNAMED_CHECKPOINT, CheckpointFacts, Observed
 from orchestrator.record.run import Run
 
 
 def _checkpoints(run: Run) -> list[CheckpointFacts]:
-    return [rank.checkpoints for rank in run.observed if rank.checkpoints]
+    return [rank.checkpoints for segment in run.segments for rank in segment.observed if rank.checkpoints]
 
 
 def resumed_unasked(roles: dict[str, Run]) -> str | None:
@@ -21,6 +22,8 @@ def resumed_unasked(roles: dict[str, Run]) -> str | None:
     for role, run in roles.items():
         for rank in _checkpoints(run):
             source = rank.optimizer_from or min(saved.intersection(rank.loaded), default=None)
+            if source == UNNAMED_CHECKPOINT and run.earlier:
+                continue  # it was asked to resume, and the checkpoint check says from what
             if source and not run.spec.side.recipe.resumes:
                 return (
                     f"The {role} resumed from {source}, which is another run's. Give the script "
@@ -65,7 +68,7 @@ def _draw_apart(baseline: Run, candidate: Run, digest: Callable[[Observed], int 
 
 def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]) -> str | None:
     """Why this difference would be there even if the feature were right."""
-    skipped = [[step for step in run.first_rank.skipped_before if step <= first.step] for run in (baseline, candidate)]
+    skipped = [[step for step in run.skipped_before if step <= first.step] for run in (baseline, candidate)]
     if skipped[0] != skipped[1]:
         return (
             f"The gradient scaler skipped {len(skipped[0])} of the baseline's batches and {len(skipped[1])} of the "
@@ -73,6 +76,8 @@ def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]
         )
     if not (baseline.is_script or candidate.is_script):
         return None
+    if restarts.resumed_alone(baseline, candidate, before=first.step):
+        return None  # until then they drew alike, so it is the resuming that lost the random state
     other_batches = first.quantity == "batch" and batches_have_one_size(checks)
     if other_batches and _draw_apart(baseline, candidate, lambda rank: rank.random_batches):
         return (
@@ -109,7 +114,7 @@ def _kernel_notes(ours: Observed, theirs: Observed) -> Iterator[str]:
 def notes(baseline: Run, candidate: Run) -> Iterator[str]:
     if saved := sorted({path for run in (baseline, candidate) for rank in _checkpoints(run) for path in rank.saved}):
         yield f"the script saved to {saved[0]}, outside {{output_dir}}"
-    if skipped := baseline.first_rank.skipped_before:
+    if skipped := baseline.skipped_before:
         yield f"the gradient scaler skipped {len(skipped)} of the baseline's batches, which are not compared"
     if baseline.first_rank.stopped:
         yield f"the script was stopped after {baseline.steps} steps"

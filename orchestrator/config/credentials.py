@@ -142,6 +142,9 @@ def hide_in_message(message: str) -> str:
 
 def move_credentials(side: Side) -> Side:
     """The side with the credentials of its arguments in its `env`. A rank puts them back."""
+    resuming = side.recipe.resume_args
+    if find_credentials(_split(resuming) if isinstance(resuming, str) else resuming):
+        raise UsageError("recipe.resume_args holds a credential. Give it in recipe.args, which a resumed run gets too.")
     values: list[str] = []
     hidden: dict[str, Any] = {}
     for key, arguments in (("command", side.recipe.command), ("args", side.recipe.args)):

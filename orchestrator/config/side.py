@@ -136,6 +136,7 @@ class Recipe(Section):
     trackers: bool = False
     uploads: bool = False
     resumes: bool = False
+    resume_args: list[Text] | Text = field(default_factory=list)
 
     @property
     def words(self) -> list[str]:

@@ -47,6 +47,7 @@ _FAULTS = {
     "rejected": "was rejected",
     "changed": "was not started",
     "job_failed": "was not started",
+    "no_checkpoint": "left no checkpoint to resume from",
     "bad_record": "left an unusable record",
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Outcome
+from orchestrator.engine.script_output import missing_checkpoint
 from orchestrator.engine.threads import import_checks, one_thread
 from orchestrator.launchers import Job
 from orchestrator.plan.spec import Plan, PlannedRun
@@ -142,6 +143,8 @@ class Runner:
                 else collect(job.folder, key=key, seconds=seconds)
             )
             run = dataclasses.replace(run, cacheable=run.cacheable and unchanged)
+            if not run.fault and (missing := missing_checkpoint(run)):
+                return self._seal(job, missing, seconds)
             seal(run)
             return run
         except BadRecord as error:

@@ -117,6 +117,8 @@ class _Planner:
                 )
             notes.append(f"dropout is off ({', '.join(fields)}): these two sides cannot draw the same masks")
         ours, theirs = (self._spec(point, inputs, device, dropout=dropout) for inputs in sides)
+        if any(spec.side.recipe.resume_args for spec in (ours, theirs)) and not (ours.previous or theirs.previous):
+            raise Refusal("skipped", "recipe.resume_args needs a side that resumes: candidate.checkpoint.at=[2].")
         if not (differing := differences.differences(ours, theirs)):
             raise Refusal("skipped", _SAME_SIDES)
         ours, theirs = (_in_pair(spec, differing) for spec in (ours, theirs))

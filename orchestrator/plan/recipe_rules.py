@@ -52,6 +52,20 @@ def _loop(spec: RunSpec) -> Iterator[str]:
             yield "recipe=loop cannot combine train.optimizer_in_backward with checkpoint.at."
 
 
+def _resumed_script(spec: RunSpec) -> Iterator[str]:
+    checkpoint = spec.side.checkpoint
+    if checkpoint.saved_by and not checkpoint.at:
+        yield "checkpoint.saved_by needs checkpoint.at."
+    if checkpoint.saved_by and spec.side.recipe.accelerate_config:
+        yield "checkpoint.saved_by would be ignored, since recipe.accelerate_config decides the layout."
+    if checkpoint.at and spec.steps and max(checkpoint.at) >= spec.steps:
+        yield "checkpoint.at needs steps below train.steps."
+    if checkpoint.at and not spec.probe:
+        yield "checkpoint.at needs checks.probe=true."
+    if checkpoint.at and not spec.takes("output_dir"):
+        yield "checkpoint.at needs a script that saves in {output_dir}. Put that in recipe.args."
+
+
 def _script(spec: RunSpec) -> Iterator[str]:
     """A key is accepted if twinrun can hand it to the script, or can see that the script honours it."""
     assert spec.script
@@ -61,6 +75,7 @@ def _script(spec: RunSpec) -> Iterator[str]:
             yield f"A script chooses its own model, data and schedule, so {key} would be ignored. Use recipe.args."
         elif option.placeholder and not spec.takes(option.placeholder):
             yield f"{key} reaches a script only through {{{option.placeholder}}}. Put that in recipe.args."
+    yield from _resumed_script(spec)
 
 
 def _uncovered_options(spec: RunSpec) -> Iterator[str]:

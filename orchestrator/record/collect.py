@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.record import files, opened, seats
+from orchestrator.record.alignment import Alignment
 from orchestrator.record.merge import Merge
 from orchestrator.record.observed import Observed
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -61,6 +62,15 @@ def _backward_losses(reports: list[dict[str, Any]]) -> list[float]:
     return [sum(map(float, shares)) / len(shares) for shares in by_step]
 
 
+def _since_step_one(
+    before: Run, losses: list[float], grad_norms: list[float], *, steps: int
+) -> tuple[list[float], list[float]] | None:
+    """What all segments logged; None if an earlier one did not. A resumed script may log its earlier steps again."""
+    if not before.observed or (before.is_script and len(losses) == before.steps + steps):
+        return losses, grad_norms
+    return (before.losses + losses, before.grad_norms + grad_norms) if before.logged else None
+
+
 def collect(folder: Path, *, key: str, seconds: float) -> Run:
     spec = Run(folder=folder).spec
     world_size = seats.count_ranks(folder, spec.world_size)
@@ -70,13 +80,19 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     observed, seen = _observed(reports), _backward_losses(reports)
     steps = observed[0].steps
     logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0].stopped)
-    losses, grad_norms = logged or (seen, [])
     before = open_run(folder / spec.previous_folder) if spec.previous_folder else Run(folder=folder)
     if before.probed_steps:
         shutil.copytree(before.folder / files.PROBE, folder / files.PROBE, dirs_exist_ok=True)
     if spec.probe and steps:
         merge = Merge(folder, world_size, spec.first_step)
         merge.finish(spec.first_step + steps - 1, saved=spec.saves_checkpoint)
+    aligned = Alignment(spec.first_step, observed[0])
+    aligned.move_files(folder)
+    observed, steps = list(map(aligned.facts, observed)), aligned.steps
+    seen = before.backward_losses + aligned.series(seen)
+    if logged:
+        logged = _since_step_one(before, *map(aligned.series, logged), steps=steps)
+    losses, grad_norms = logged or (seen, [])
     audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
     source = spec.previous_folder or spec.weights_folder
     known = opened.gather(folder, world_size, folder / source if source else None)
@@ -84,10 +100,10 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     return Run(
         folder=folder,
         key=key,
-        losses=before.losses + losses,
+        losses=losses,
         logged=logged is not None,
-        backward_losses=before.backward_losses + seen,
-        grad_norms=before.grad_norms + grad_norms,
+        backward_losses=seen,
+        grad_norms=grad_norms,
         observed=observed,
         earlier=before.segments if spec.previous_folder else [],
         audit=before.audit | {f"{name}, after step {spec.last_step}": problem for name, problem in audit.items()},

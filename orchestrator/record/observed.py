@@ -6,6 +6,8 @@ from typing import Any
 
 from orchestrator.record.typed import from_json
 
+UNNAMED_CHECKPOINT = "a checkpoint"  # one whose file was not seen
+
 
 @dataclass(frozen=True, kw_only=True)
 class FsdpFacts:
@@ -43,6 +45,27 @@ class CheckpointFacts:
     saved: list[str] = field(default_factory=list)
     loaded: list[str] = field(default_factory=list)
     optimizer_from: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateChange:
+    """One kind of state that did not come back from a checkpoint as it went in."""
+
+    key: str  # `weights`, or one of the optimizer's
+    tensor: str  # the first that differs
+    count: int
+    empty: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reload:
+    """Training went on from a checkpoint after this step."""
+
+    step: int
+    keys: list[str]  # the kinds of state that were compared
+    tensors: int
+    changes: list[StateChange]
+    steps_back: int = 0  # that had been taken since the checkpoint was saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +169,8 @@ class OptionalFacts(OptionalModelFacts):
     deterministic: str | None = None  # torch's mode: `off`, `warn` or `strict`
     adaptive_eps: float | None = None  # the smallest `eps` of any optimizer, as Adam has one
     kinks: list[int] | None = None  # by step, a digest of the branches that ReLUs and their like took. Ranks' add up
+    saved_after: list[int] | None = None  # the steps after which a script took its optimizer's state dict
+    reloads: list[Reload] | None = None  # within its own process
     options: dict[str, Any] | None = None  # by key, what an option's own `observe` returned
 
 

@@ -26,6 +26,7 @@ FaultKind = Literal[
     "rejected",
     "changed",
     "job_failed",
+    "no_checkpoint",
 ]
 
 
@@ -102,6 +103,11 @@ class Run:
     @property
     def steps(self) -> int:
         return self.first_rank.steps + sum(segment.observed[0].steps for segment in self.earlier)
+
+    @property
+    def skipped_before(self) -> list[int]:
+        """The steps before which a gradient scaler skipped one."""
+        return [step for segment in self.segments for step in segment.observed[0].skipped_before]
 
     @property
     def is_script(self) -> bool:

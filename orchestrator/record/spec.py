@@ -70,6 +70,8 @@ class RecordedSpec:
     @property
     def saves_checkpoint(self) -> bool:
         """Whether this is an early segment of a side that stops and resumes."""
+        if self.is_script:  # which may decide its own number of steps
+            return self.stop_at in self.side.checkpoint.at
         return self.last_step < self.side.train.steps
 
     @property

@@ -19,6 +19,7 @@ from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.kinks import Kinks
 from orchestrator.worker.probe.recorder import Recorder
+from orchestrator.worker.probe.reloads import Reloads
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StepTally
 from orchestrator.worker.tracker import Tracker
@@ -73,6 +74,8 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tu
     if spec.probe:
         recorder = Recorder(spec, folder, seat)
         observers += [recorder, Kinks(facts.kinks)]
+        if spec.is_script:
+            observers.append(Reloads(spec.first_step, facts.checkpoints))
         if spec.rewind:  # after the probe, which must first see where the step led
             observers.append(Rewinder(spec.rewind, recorder.weights_put_back))
             smooth_kinks()

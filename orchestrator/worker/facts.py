@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from orchestrator.config.options import all_options
-from orchestrator.record.observed import ModelFacts, Observed
+from orchestrator.record.observed import ModelFacts, Observed, Reload
 from orchestrator.worker import hardware, kernel_facts
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.plain import dtype_name
@@ -138,6 +138,9 @@ class Facts(Observer):
 
     def kinks(self, digests: list[int]) -> None:
         self.seen.kinks = digests
+
+    def checkpoints(self, saved_after: list[int], reloads: list[Reload]) -> None:
+        self.seen.saved_after, self.seen.reloads = saved_after or None, reloads or None
 
     def recomputed(self, module: torch.nn.Module, *, outermost: bool) -> None:
         self.seen.recomputed_modules += 1

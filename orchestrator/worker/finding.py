@@ -10,15 +10,15 @@ import torch
 from orchestrator.worker.model_view import held_by
 
 
-def _alive(kind: type) -> list[Any]:
+def alive(kind: type) -> list[Any]:
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
 def _held_by_optimizers() -> set[int]:
-    return {id(tensor) for found in _alive(torch.optim.Optimizer) for tensor in held_by(found)}
+    return {id(tensor) for found in alive(torch.optim.Optimizer) for tensor in held_by(found)}
 
 
-def _is_bystander(module: torch.nn.Module, *, in_doubt: bool) -> bool:
+def is_bystander(module: torch.nn.Module, *, in_doubt: bool) -> bool:
     """Whether no optimizer holds any of this model, as with a teacher that was not frozen."""
     if not (held := _held_by_optimizers()):
         return in_doubt
@@ -27,10 +27,10 @@ def _is_bystander(module: torch.nn.Module, *, in_doubt: bool) -> bool:
 
 def outermost(module: torch.nn.Module) -> torch.nn.Module:
     """The whole model of which this is a part. A script may call the parts itself, or the model's `forward`."""
-    alive, seen = _alive(torch.nn.Module), {id(module)}
+    modules, seen = alive(torch.nn.Module), {id(module)}
     while parents := [
         found
-        for found in alive
+        for found in modules
         if id(found) not in seen and any(child is module for child in vars(found).get("_modules", {}).values())
     ]:
         module = max(parents, key=lambda parent: len(list(parent.modules())))
@@ -52,7 +52,7 @@ class Finder:
         in_helper_thread = threading.current_thread() is not threading.main_thread()
         if trainable and (in_helper_thread or (self._expects_bystanders and not module.training)):
             if module not in self._bystanders:
-                self._bystanders[module] = _is_bystander(module, in_doubt=in_helper_thread)
+                self._bystanders[module] = is_bystander(module, in_doubt=in_helper_thread)
             if self._bystanders[module]:
                 return False
         if first and trainable == {False} and module not in self._frozen:

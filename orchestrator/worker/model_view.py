@@ -10,6 +10,9 @@ from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.adapter import Parameter, Parameters
 from orchestrator.worker.adapters.plain import Plain
 
+# What the names of a model's tensors begin with: nothing for the first model.
+Place = tuple[str, ...]
+
 
 def _wrapped_field(module: torch.nn.Module) -> str | None:
     return next(filter(None, (adapter.wrapped_field(module) for adapter in ADAPTERS)), None)
@@ -31,7 +34,7 @@ class ModelView:
     Further models go under the names of their classes, and tensors of no model under `optimizer`.
     """
 
-    def __init__(self, root: torch.nn.Module, rename: dict[str, str]) -> None:
+    def __init__(self, root: torch.nn.Module, rename: dict[str, str], place: Place = ()) -> None:
         self.root, self._rename = root, rename
         self.module_names: dict[torch.nn.Module, str] = {}
         self.modules: set[torch.nn.Module] = set()  # with the wrappers
@@ -42,7 +45,41 @@ class ModelView:
         self._held: dict[int, list[str]] = {}
         self._loose = 0
         self._form = self._form_now()
-        self._visit(root, (), _held_by_frameworks(root))
+        self.models: dict[Place, torch.nn.Module] = {}
+        self._shapes: dict[Place, dict[str, torch.Size]] = {}
+        self._vacant: list[str] = []  # tensors of no model, which may have been built again with one
+        self._add_at(place, root)
+
+    def _add_at(self, place: Place, root: torch.nn.Module) -> None:
+        known = len(self.parameters)
+        self._visit(root, place, _held_by_frameworks(root))
+        self.models[place] = root
+        self._shapes[place] = {name: found.shape for name, found in list(self.parameters.items())[known:]}
+
+    def places_for(self, root: torch.nn.Module) -> list[Place]:
+        """The places of the models whose tensors have the names and shapes of this one's."""
+        own = {place: ModelView(root, self._rename, place)._shapes[place] for place in self.models}
+        return [place for place, shapes in own.items() if shapes and shapes == self._shapes[place]]
+
+    def replace(self, place: Place, root: torch.nn.Module) -> None:
+        """Puts a model in the place of another that has the same tensors. Their order stays."""
+        fresh, gone = ModelView(root, self._rename, place), set(self.models[place].modules())
+        self.modules = self.modules - gone | fresh.modules
+        self.module_names = {module: name for module, name in self.module_names.items() if module not in gone}
+        self.module_names |= fresh.module_names
+        self._forget(set(fresh.parameters))
+        self.parameters |= fresh.parameters
+        self._first_names |= fresh._first_names
+        self._held |= fresh._held
+        self.models[place] = root
+        self.root = self.models[()]
+        self._form = self._form_now()
+        self._vacant = [self._loose_name(number) for number in range(1, self._loose + 1)]
+
+    def _forget(self, names: set[str]) -> None:
+        """The tensors that had these names may be freed, and their ids be used again."""
+        self._first_names = {key: name for key, name in self._first_names.items() if name not in names}
+        self._held = {key: held for key, held in self._held.items() if names.isdisjoint(held)}
 
     def _form_now(self) -> tuple[type, bool]:
         return type(self.root), any(map(is_lazy, self.root.parameters()))
@@ -54,13 +91,22 @@ class ModelView:
     def add_model(self, root: torch.nn.Module) -> None:
         kind = self.class_name(root)
         self.others[kind] += 1
-        self._visit(root, (f"{kind}{self.others[kind] if self.others[kind] > 1 else ''}",), _held_by_frameworks(root))
+        self._add_at((f"{kind}{self.others[kind] if self.others[kind] > 1 else ''}",), root)
 
     def add_loose(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if id(tensor) not in self._held:
+            if id(tensor) in self._held:
+                self._vacant = [name for name in self._vacant if name not in self._held[id(tensor)]]
+            elif name := next((name for name in self._vacant if self.parameters[name].shape == tensor.shape), None):
+                self._vacant.remove(name)
+                self._forget({name})
+                self.parameters[name], self._held[id(tensor)] = Plain(tensor), [name]
+            else:
                 self._loose += 1
-                self._add(self._name(("optimizer", str(self._loose))), tensor)
+                self._add(self._loose_name(self._loose), tensor)
+
+    def _loose_name(self, number: int) -> str:
+        return self._name(("optimizer", str(number)))
 
     def name_of(self, module: torch.nn.Module) -> str:
         """The module's name. A wrapper has that of what it wraps."""

@@ -16,6 +16,9 @@ class Observer:
     def tensors_added(self, model: ModelView, names: list[str]) -> None:
         """These have joined the view, and no optimizer has changed them yet."""
 
+    def before_replacement(self) -> None:
+        """A model of the view is about to give way to one that the script has built again, under the same names."""
+
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         """The module that training calls first is about to be called with these."""
 

@@ -15,6 +15,7 @@ from orchestrator.worker import script
 from orchestrator.worker.descendants import outcome, own_ranks
 from orchestrator.worker.descendants.command import run_command
 from orchestrator.worker.descendants.lineage import FOLLOW_VARIABLE, Lineage
+from orchestrator.worker.earlier_output import copy_earlier_output
 from orchestrator.worker.imported import imported_packages
 from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
@@ -111,6 +112,8 @@ class Observation:
 
 def _train(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
     script.prepare(spec, lineage)
+    if spec.is_script and spec.previous_folder:
+        copy_earlier_output(Path(lineage.spec_path).parent / spec.previous_folder, Path(lineage.folder))
     is_command, stopped = bool(spec.side.recipe.command), False
     try:
         if is_command:

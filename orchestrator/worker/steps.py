@@ -36,6 +36,7 @@ class StepTally:
 class Steps:
     def __init__(self, first: int, stop_at: int | None) -> None:
         self._stop_at = stop_at
+        self.taken_back = 0  # steps that a script undid, by loading an earlier checkpoint
         self._begin(first)
 
     def _begin(self, number: int) -> None:
@@ -56,7 +57,7 @@ class Steps:
 
     def enter(self, phase: Phase) -> None:
         """A pass begins. Call `end` first."""
-        if self._stop_at and self.current.number > self._stop_at:
+        if self._stop_at and self.current.number - self.taken_back > self._stop_at:
             raise StopTraining
         self.phase = phase
         self.current.backward_passes += phase is Phase.BACKWARD

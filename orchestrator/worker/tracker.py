@@ -19,6 +19,7 @@ from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches import grad_scaler, module_calls, ring_attention, top_k, training_calls, training_steps
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import named_inputs
+from orchestrator.worker.rebuilding import Rebuilding
 from orchestrator.worker.steps import Phase, Steps
 
 
@@ -48,12 +49,15 @@ class Tracker:
         self._announced = 0  # how many of the view's tensors the observers have been told of
         self._sequence: SequenceShard | None = None
         self._loss_scale: torch.Tensor | float = 1.0
+        self._rebuilding = Rebuilding() if spec.is_script else None
 
     def attach(self) -> None:
         module_calls.watch(self._on_call)
         training_steps.watch(self._on_training_step)
         ring_attention.watch(self._on_split, self._facts.ring)
         top_k.watch(self._on_choice)
+        if self._rebuilding:
+            self._rebuilding.attach()
         grad_scaler.watch(self._on_scale, self._on_scaler_update)
         training_calls.watch(
             more_clip_functions=[function for adapter in ADAPTERS for function in adapter.clip_functions],
@@ -75,6 +79,7 @@ class Tracker:
 
     def _enter(self, phase: Phase) -> None:
         self._end_step(last=False)
+        self._steps.taken_back = sum(reload.steps_back for reload in self._facts.seen.reloads or ())
         self._steps.enter(phase)
 
     def _on_call(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -127,7 +132,19 @@ class Tracker:
             for observer in self._observers:
                 observer.tensors_added(model, names)
 
+    def _follow_rebuilding(self, called: torch.nn.Module) -> None:
+        """Before the last step ends, so that it ends with the weights from which training goes on."""
+        if not (self._rebuilding and self._model and self._entry is not None):
+            return
+        for place, root in self._rebuilding.successors(self._model, called):
+            for observer in self._observers:
+                observer.before_replacement()
+            entry = self._model.name_of(self._entry)
+            self._model.replace(place, root)
+            self._entry = next((found for found, name in self._model.module_names.items() if name == entry), called)
+
     def _training_call(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        self._follow_rebuilding(module)
         self._enter(Phase.FORWARD)
         model = self._view_with(module)
         self._facts.draws.forward_begins()
@@ -215,5 +232,7 @@ class Tracker:
             self._facts.seen.steps_of_no_model += 1
             return
         self._steps.optimizer_stepped()
+        if self._rebuilding:
+            self._rebuilding.optimizer_stepped()
         for observer in self._observers:
             observer.after_optimizer(optimizer)

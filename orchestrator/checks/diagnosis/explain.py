@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.restarts import resumed_alone
 from orchestrator.checks.scripts import batches_have_one_size, outputs_were_seen
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.spec import RecordedSpec
@@ -49,6 +50,19 @@ def _causes_in_scripts(quantity: str, case: Case) -> Iterator[str]:
             yield f"only the {side} draws random numbers, first in {run.first_random_draw}"
 
 
+def _after_resuming(first: Divergence, case: Case) -> Iterator[str]:
+    resumed = resumed_alone(case.baseline, case.candidate, before=first.step)
+    if not (resumed and case.has_script) or first.quantity == "checkpoint":
+        return
+    side, step = resumed
+    yield f"the runs agree until the {side} resumes, after step {step}"
+    draws = any(run.first_rank.random_draws for run in case.sides.values())
+    if first.quantity == "forward" and draws:
+        yield "the forward pass draws random numbers, so the checkpoint must hold the generators' state"
+    if first.quantity == "update":
+        yield "look at what else the checkpoint must hold, such as the state of the learning rate's schedule"
+
+
 def _advice(quantity: str, case: Case, checks: list[Check]) -> Iterator[str]:
     if quantity == "loss" and outputs_were_seen(checks):
         yield "the model's outputs agree, so look at how the loss is normalised and how the labels are aligned"
@@ -89,4 +103,6 @@ def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
     )
     causes = tuple(f"likely cause: {guess}" for guess in guesses)
     reason = first_difference(first, findings[0])
-    return Explanation(reason, (*findings, *causes, *_advice(quantity, case, checks)), causes)
+    return Explanation(
+        reason, (*findings, *causes, *_after_resuming(first, case), *_advice(quantity, case, checks)), causes
+    )

@@ -53,6 +53,7 @@ OPTIONS = [
     _for_scripts("recipe.trackers"),
     _for_scripts("recipe.uploads"),
     _for_scripts("recipe.resumes"),
+    _for_scripts("recipe.resume_args"),  # what they load is held to what was saved
     Option("python", ByCheck("environment")),
     Option("env", _OTHER_CODE),
 ]

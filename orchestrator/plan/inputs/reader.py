@@ -74,7 +74,7 @@ def _words(key: str, given: list[str] | str) -> list[str]:
 
 def _normalised(side: Side) -> Side:
     """One spelling for each run, so that equal runs are seen to be equal."""
-    recipe = side.recipe
+    recipe = dataclasses.replace(side.recipe, resume_args=_words("recipe.resume_args", side.recipe.resume_args))
     return dataclasses.replace(
         side,
         **vars(normalised_layout(side)),
@@ -117,7 +117,7 @@ def _check_recipe(side: Side, interpreter: Interpreter) -> None:
         raise UsageError(f"recipe.path={side.recipe.path}: no such file.")
     if side.recipe.args and not (side.recipe.path or side.is_script):
         raise UsageError("recipe.args are for a script of your own. Set recipe.path too, or use train.args.")
-    for argument in side.recipe.words:
+    for argument in (*side.recipe.words, *side.recipe.resume_args):
         for name in set(re.findall(r"\{(\w+)\}", argument)) - {*PLACEHOLDERS, "settings"}:
             if "?" in (hint := suggest(name, PLACEHOLDERS)):  # any other is the script's own business
                 raise UsageError(f"recipe.args: there is no placeholder {{{name}}}. {hint}")

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.record.observed import CheckpointFacts
-from orchestrator.worker.patches import around
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from orchestrator.record.observed import UNNAMED_CHECKPOINT, CheckpointFacts
+from orchestrator.worker.patches import around, state_creation
 from orchestrator.worker.patches.imports import when_imported
 
 
@@ -31,12 +33,24 @@ class CheckpointFiles:
         self.saved: set[str] = set()
         self._loaded: dict[Path, int | None] = {}  # with when each had been written
         self.optimizer_from: str | None = None
+        self._has_trained, self._creating_state = False, state_creation.watch()
+        register_optimizer_step_post_hook(self._stepped)
+        around("torch.optim", "Optimizer.state_dict", self._out_of_optimizer)
         around("torch", "save", self._save)
         around("torch", "load", self._read)
         around("torch.nn", "Module.load_state_dict", self._into_model)
         around("torch.optim", "Optimizer.load_state_dict", self._into_optimizer)
         for name, wrapper in (("save_file", self._save), ("load_file", self._read)):
             when_imported("safetensors.torch", functools.partial(around, "safetensors.torch", name, wrapper))
+
+    def _stepped(self, *_: Any) -> None:
+        self._has_trained = self._has_trained or not self._creating_state()
+
+    def _out_of_optimizer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A file that was read before this, such as one of data, is not what gets loaded next."""
+        if self._has_trained:
+            self._last_read = None
+        return original(*args, **kwargs)
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (path := _path(args, kwargs, 1)) and not path.is_relative_to(self._own):
@@ -59,8 +73,9 @@ class CheckpointFiles:
     def _into_optimizer(self, original: Callable[..., Any], optimizer: Any, state_dict: Any) -> Any:
         """accelerate also loads a fresh optimizer's own state into it, to move that to the device."""
         trained = any(state and float(state.get("step", 1)) for state in state_dict.get("state", {}).values())
-        if trained and not self._is_own(self._last_read):
-            self.optimizer_from = self.optimizer_from or str(self._last_read or "a checkpoint")
+        from_memory = self._has_trained and self._last_read is None
+        if trained and not (from_memory or self._is_own(self._last_read)):
+            self.optimizer_from = self.optimizer_from or str(self._last_read or UNNAMED_CHECKPOINT)
         return original(optimizer, state_dict)
 
     def summary(self) -> CheckpointFacts:

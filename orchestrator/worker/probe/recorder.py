@@ -20,6 +20,7 @@ from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.activations import Activations
 from orchestrator.worker.probe.batch import Batch, tensors_in, without_first_label
+from orchestrator.worker.probe.optimizer_state import State, add_state, optimizer_state
 from orchestrator.worker.probe.shards import Part, summarise
 from orchestrator.worker.probe.sketch import BUCKETS, Summary
 from orchestrator.worker.seat import Seat
@@ -42,6 +43,7 @@ class Recorder(Observer):
         self._unwritten_start: dict[str, Any] | None = None  # the notes of step 0, which wait for the rank to be known
         self._optimizers: dict[torch.optim.Optimizer, None] = {}
         self._initial: dict[str, Part] = {}
+        self._loaded: State = {}  # what the optimizers of a resumed run held before their first steps
         self._begin_step()
 
     def model_found(self, model: ModelView) -> None:
@@ -140,7 +142,7 @@ class Recorder(Observer):
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers and self._spec.first_step > 1:
-            self._optimizer_state("loaded", [optimizer])
+            add_state(self._loaded, optimizer_state(self._model, [optimizer]))
         self._optimizers[optimizer] = None
         held = {
             name: float(group["lr"])
@@ -202,19 +204,12 @@ class Recorder(Observer):
 
     def training_ended(self) -> None:
         if self._spec.saves_checkpoint and self._initial:
-            self._optimizer_state("saved", self._optimizers)
+            self._write_state("saved", optimizer_state(self._model, self._optimizers))
+        if self._spec.first_step > 1 and self._initial:
+            self._write_state("loaded", self._loaded)
 
-    def _optimizer_state(self, moment: str, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    def _write_state(self, moment: str, found: State) -> None:
         """Writes the optimizers' state, so that what was saved can be compared with what was loaded."""
-        states = {holder: state for optimizer in optimizers for holder, state in optimizer.state.items()}
-        found: dict[str, dict[str, Part]] = {}
-        with _aside():
-            for name, parameter in self._model.parameters.items():
-                for key, value in states.get(parameter.holder, {}).items():
-                    if value is not None:
-                        found.setdefault(key, {})[name] = summarise(
-                            parameter.state(torch.as_tensor(value)), hashed=True
-                        )
         tensors = {field: value for key in found for field, value in self._table(key, found[key]).items()}
         self._write(moment, tensors, {"keys": sorted(found)})
 

@@ -1,0 +1,29 @@
+"""Summaries of what optimizers remember of each parameter."""
+
+from collections.abc import Iterable
+
+import torch
+
+from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.patches.module_calls import unrecorded
+from orchestrator.worker.probe.shards import Part, summarise
+
+# For each kind of state, such as `exp_avg`, by parameter.
+State = dict[str, dict[str, Part]]
+
+
+def optimizer_state(model: ModelView, optimizers: Iterable[torch.optim.Optimizer]) -> State:
+    states = {holder: state for optimizer in optimizers for holder, state in optimizer.state.items()}
+    found: State = {}
+    with torch.no_grad(), unrecorded():
+        for name, parameter in model.parameters.items():
+            for key, value in states.get(parameter.holder, {}).items():
+                if isinstance(value, torch.Tensor | int | float):
+                    found.setdefault(key, {})[name] = summarise(parameter.state(torch.as_tensor(value)), hashed=True)
+    return found
+
+
+def add_state(state: State, more: State) -> None:
+    """Adds what `state` does not have yet."""
+    for key, parts in more.items():
+        state[key] = parts | state.get(key, {})

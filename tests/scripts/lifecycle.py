@@ -1,0 +1,103 @@
+"""A small regression that saves, resumes, averages and ships its weights. Each argument turns on a habit or a fault."""
+
+import copy
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+WORDS = dict(word.partition("=")[::2] for word in sys.argv[1:])
+OUT = Path(WORDS.get("out", "."))
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+STEPS = int(WORDS.get("steps", 5))
+
+
+def at(word, step):
+    return word in WORDS and int(WORDS[word]) == step
+
+
+class Job:
+    def __init__(self):
+        dropout = nn.Dropout(0.3 if "dropout" in WORDS else 0.0)
+        self.net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), dropout, nn.Linear(12, 3))
+        self.wrap()
+        self.gain = torch.ones(3, requires_grad=True)
+        self.make_optimizers()
+        self.step = 0
+
+    def wrap(self):
+        self.model = self.net
+        if "sharded" in WORDS:
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.net)
+        elif RANKS > 1:
+            self.model = nn.parallel.DistributedDataParallel(self.net)
+
+    def make_optimizers(self):
+        first, second = list(self.net[0].parameters()), list(self.net[3].parameters())
+        second += [self.gain] if "gain" in WORDS else []
+        self.optimizers = [torch.optim.AdamW(first, 0.01), torch.optim.SGD(second, 0.05, momentum=0.9)]
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizers[0], 3, 0.5)
+        self.scaler = torch.amp.GradScaler("cpu", enabled="overflow" in WORDS)
+
+    def state(self):
+        parts = [self.net, self.schedule, self.scaler, *self.optimizers]
+        states = [part.state_dict() for part in parts]
+        return copy.deepcopy({"parts": states, "gain": self.gain, "step": self.step, "random": torch.get_rng_state()})
+
+    def load(self, state):
+        weights, schedule, scaler, *optimizers = copy.deepcopy(state["parts"])
+        if "rounds_weights" in WORDS:
+            weights = {name: weight.bfloat16().float() for name, weight in weights.items()}
+        self.net.load_state_dict(weights, assign="assigns" in WORDS)
+        if "assigns" in WORDS:
+            self.make_optimizers()
+        self.gain.data.copy_(state["gain"])
+        self.scaler.load_state_dict(scaler)
+        if "forgets_schedule" not in WORDS:
+            self.schedule.load_state_dict(schedule)
+        for optimizer, saved in list(zip(self.optimizers, optimizers, strict=True))["forgets_moments" in WORDS :]:
+            optimizer.load_state_dict(saved)
+        if "forgets_random" not in WORDS:
+            torch.set_rng_state(state["random"])
+        self.step = 0 if "forgets_place" in WORDS else state["step"]
+
+    def train_once(self):
+        rows = torch.randn(8, 6, generator=torch.Generator().manual_seed(self.step))[RANK::RANKS]
+        loss = (self.model(rows) * self.gain - rows[:, :3].cos()).square().mean()
+        self.scaler.scale(loss * (float("inf") if at("overflow", self.step) else 1)).backward()
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+        self.schedule.step()
+        self.step += 1
+        return loss.item()
+
+
+def main():
+    dist.init_process_group("gloo")
+    torch.manual_seed(3)
+    job, losses = Job(), []
+    if "resume" in WORDS:
+        job.load(torch.load(OUT / "last.pt"))
+    for number in range(job.step + 1, STEPS + 1 + int(WORDS.get("extra", 0))):
+        losses.append(job.train_once())
+        if at("keeps", number):
+            kept = job.state()
+        if at("rebuilds", number):
+            job = Job()
+        if at("rebuilds", number) or at("reloads", number):
+            job.load(kept)
+        if "saves_every" in WORDS and number % int(WORDS["saves_every"]) == 0 and RANK == 0:
+            torch.save(job.state(), OUT / "last.pt")
+        if "log" in WORDS:
+            Path(WORDS["log"]).write_text(json.dumps(losses))
+
+
+main()
