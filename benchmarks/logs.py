@@ -12,6 +12,12 @@ from pathlib import Path
 from orchestrator import paths
 
 STEPS = 1_000_000
+_MEGATRON = (
+    " [2026-01-01 00:00:00] iteration {:8d}/ 1000000 | elapsed time per iteration (ms): 25.0 | learning rate: 1.0E-04 |"
+    " global batch size:    64 | lm loss: {:.6E} | loss scale: 1.0 | grad norm: {:.3f} |\n"
+)
+_TRAINER = "{{'loss': {:.4f}, 'grad_norm': {}, 'learning_rate': 0.0001, 'epoch': {:.2f}}}\n"
+_PLAIN = "[rank0]: 2026-01-01 00:00:00 INFO \x1b[32mstep {} | loss {:.4f} | grad_norm {:.3f} | 250 ms\x1b[0m\n"
 FORMATS: dict[str, Callable[[list[tuple[int, float]]], str]] = {
     "a JSON list": lambda rows: json.dumps([loss for _, loss in rows]),
     "JSON Lines": lambda rows: "".join(f'{{"step": {step}, "loss": {loss}, "lr": 0.001}}\n' for step, loss in rows),
@@ -20,6 +26,12 @@ FORMATS: dict[str, Callable[[list[tuple[int, float]]], str]] = {
     ),
     "CSV": lambda rows: "step,loss,lr\n" + "".join(f"{step},{loss},0.001\n" for step, loss in rows),
     "torchtitan's text": lambda rows: "".join(f"{step} {loss}\n" for step, loss in rows),
+    "MLflow's metric file": lambda rows: "".join(f"1767225600000 {loss} {step}\n" for step, loss in rows),
+    "Megatron's console output": lambda rows: "".join(_MEGATRON.format(step, loss, loss / 2) for step, loss in rows),
+    "the Trainer's console output": lambda rows: "".join(
+        _TRAINER.format(loss, loss / 2, step / 1000) for step, loss in rows
+    ),
+    "a script's own console output": lambda rows: "".join(_PLAIN.format(step, loss, loss / 2) for step, loss in rows),
 }
 
 

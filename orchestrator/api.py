@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,11 +92,12 @@ def run(
 
 
 def compare(
-    baseline: str | os.PathLike[str],
+    baseline: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     candidate: str | os.PathLike[str],
     *overrides: str,
     output_dir: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Judges two run folders or loss logs."""
-    sides = [str(Path(side).expanduser().absolute()) for side in (baseline, candidate)]
+    """Judges two run folders or loss logs. With a list of baseline logs, the candidate is held to their spread."""
+    baselines = [baseline] if isinstance(baseline, str | os.PathLike) else baseline
+    sides = [str(Path(side).expanduser().absolute()) for side in (*baselines, candidate)]
     return _launch(["compare", *sides, *overrides], output_dir)

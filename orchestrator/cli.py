@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
 import os
 import signal
@@ -25,7 +26,7 @@ _GO_ON = "The same command will run only what is missing."
 _COMMANDS = {
     "list": "the experiments and suites, a line each",
     "plan": "show what would run and write its config files; start nothing",
-    "compare": "A B: judge two run folders, or two loss logs",
+    "compare": "BASELINE... CANDIDATE: judge two run folders, or loss logs",
     "estimate": "memory for each device, or the layouts that fit",
     "status": "DIR: look at an earlier launch",
     "collect": "DIR: finish an earlier launch, and judge it",
@@ -71,6 +72,13 @@ def _parser() -> argparse.ArgumentParser:
         "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml or suite/"
     )
     parser.add_argument("--column", action="append", default=[], metavar="NAME", help="the loss's column for `compare`")
+    parser.add_argument(
+        "--pattern",
+        action="append",
+        default=[],
+        metavar="REGEX",
+        help="for `compare`: finds the groups step and loss in a line",
+    )
     return parser
 
 
@@ -81,6 +89,11 @@ def _split_command(words: list[str]) -> tuple[str | None, list[str]]:
         hint = suggest(words[0], _COMMANDS)
         raise UsageError(f"Unknown command {words[0]!r}. {hint} To run an experiment: +experiment=NAME.")
     return words[0], words[1:]
+
+
+def _is_path(word: str) -> bool:
+    """Whether a word after `compare` names a run or a log, and is no override."""
+    return "=" not in word or Path(word).exists()
 
 
 def _show(result: "Result", console: "Console", result_descriptor: int | None = None) -> int:
@@ -139,21 +152,21 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
         suites = {f"+suite={name}": text for name, text in catalog.descriptions("suite").items()}
         print_rows(console, list((catalog.descriptions("experiment") | suites).items()), indent=0)
         return 0
-    if options.column and command != "compare":
-        raise UsageError("--column is for `compare`.")
+    if (options.column or options.pattern) and command != "compare":
+        raise UsageError("--column and --pattern are for `compare`.")
     if command == "compare":
         from orchestrator.commands.compare import check_keys, compare
         from orchestrator.store.given_runs import refuse_damaged_specs
 
-        if len(words) < 2 or ("=" in words[1] and not Path(words[1]).exists()):
+        sides = [Path(word).expanduser() for word in itertools.takewhile(_is_path, words)]
+        if len(sides) < 2:
             raise UsageError("`compare` takes two run folders or loss logs, the baseline first.")
-        overrides = parse_overrides(words[2:], multirun=False)
+        overrides = parse_overrides(words[len(sides) :], multirun=False)
         check_keys([override.key for override in overrides])
         request = dataclasses.replace(build_request(overrides, catalog), name="compare", program=_program(None))
-        sides = [Path(word).expanduser() for word in words[:2]]
         for side in sides:
             refuse_damaged_specs(side)
-        return _show(compare(sides, options.column, request), console, result_descriptor)
+        return _show(compare(sides, options.column, options.pattern, request), console, result_descriptor)
     request = build_launch(parse_overrides(words, multirun=options.multirun), catalog)
     if options.cfg:
         print(to_yaml(request.document), end="")

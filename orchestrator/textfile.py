@@ -14,11 +14,11 @@ _MARK = "\ufeff"  # starts a line wherever files that each had one were joined
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 
 
-def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Iterator[str]:
+def _pieces(path: Path, read: Callable[[IO[str]], str], errors: str = "strict") -> Iterator[str]:
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.read(4))
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=encoding, errors=errors) as file:
             while piece := read(file):
                 if "\0" in piece or encoding not in _ENCODINGS:
                     raise UsageError(f"{path} is not a text file. Save it as UTF-8 text.")
@@ -37,8 +37,13 @@ def read_lines(path: Path) -> Iterator[str]:
         yield line.rstrip("\n").removeprefix(_MARK)
 
 
-def read_text(path: Path) -> str:
+def read_start(path: Path) -> str:
+    """The first few thousand characters."""
+    return next(_pieces(path, lambda file: file.read(4096)), "")
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a file that is read whole.")
-    text = "".join(_pieces(path, lambda file: file.read(2**20)))
+    text = "".join(_pieces(path, lambda file: file.read(2**20), errors))
     return text.replace(f"\n{_MARK}", "\n").removesuffix("\n") + "\n"

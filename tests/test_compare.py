@@ -35,6 +35,8 @@ WRITERS = {
     "spreadsheet": lambda losses: (
         "\ufeffLoss by step;\r\n\r\nSTEP;Loss\r\n" + rows("{};{}\r\n;\r\n", losses).replace(".", ",")
     ),
+    "a row of units": lambda losses: "Run 7\nstep,loss,time\n(count),nats,s\n" + rows("{},{},0.5\n", losses),
+    "mlflow": lambda losses: rows("1767225600000 {1} {0}\n", losses),
     "torchtitan": lambda losses: rows("{} {}\n", losses),
     "torchtitan with a header": lambda losses: "# ngpu: 8\n# step loss grad_norm\n" + rows("{} {} 1.5\n", losses),
 }
@@ -79,6 +81,10 @@ def test_tensorboard_events_are_read(tmp_path):
         ("step,loss\n1,2.5\n2,high\n", "step 2 is 'high'"),
         ("step;loss\n1.000;2,5\n", "two ways"),
         ('{"loss": 1}\n{"loss": \n', "line 2"),
+        ("step,loss_weight,nll\n1,1.0,5.1\n", "no loss columns.*--column.*'nll'"),
+        ("step,aux_loss,z_loss,nll\n1,0.1,0.2,5.1\n", "no loss columns"),
+        ("1767225600000 2.5 1\n1767225600001 2.4\n", "line 2: an MLflow"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
         ("[]", "no losses"),
         ("", "not a loss log"),
     ],

@@ -199,3 +199,14 @@ def test_a_time_limit_stays_a_clock_time_and_other_text_is_left_alone(experiment
 def test_a_file_with_nul_bytes_is_not_text(experiment, content):
     with pytest.raises(UsageError, match="not a text file"):
         request_for("+experiment=mine", config_dir=experiment(content))
+
+
+def test_a_case_may_have_dotted_keys(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(
+        "cases:\n  moe:\n    model.overrides.num_hidden_layers: 1\n    model: tiny_moe\n"
+        "    candidate.parallelism.cp: 2\n    candidate: {train.grad_accum: 2}\n"
+    )
+    (point,) = request_for("+experiment=mine", config_dir=tmp_path).points
+    keys = "model=tiny_moe +model.overrides.num_hidden_layers=1 candidate.parallelism.cp=2 candidate.train.grad_accum=2"
+    assert point.candidate == request_for(*keys.split()).points[0].candidate

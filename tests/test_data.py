@@ -44,6 +44,8 @@ def rows_for(folder, *overrides, build=build_rows):
         ("a.txt", TEXT.replace("\n", "\r")),
         ("a.txt", "\n" + TEXT.replace("\n", "  \n\n").rstrip()),
         ("a.JSONL", "".join(json.dumps({"Text": line, "id": 1}) + "\r\n" for line in TEXT.splitlines())),
+        ("a.json", json.dumps([{"text": line} for line in TEXT.splitlines()], indent=2).encode("utf-16")),
+        ("a", json.dumps(TEXT.splitlines())),
         ("a", "".join(json.dumps({"text": line}) + "\n" for line in TEXT.splitlines())),
     ],
 )
@@ -60,6 +62,9 @@ def test_data_means_the_same_however_it_was_saved(tmp_path, name, content):
         ("a.csv", "a,b", "convert it"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not JSON"),
         ("a.jsonl", '{"body": "a"}', 'line 1: Each line should hold "text"'),
+        ("a.json", '[{"text": "a"},\n{"body": "a"}]', "item 2: Each"),
+        ("a.json", '[{"text": "a"},\n{"text": ]', "line 2: not JSON"),
+        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
         ("a.jsonl", "[1, -2]", "none negative"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "labels"),
     ],

@@ -1,72 +1,176 @@
-"""Judges two loss logs, at the steps that both have."""
+"""Judges loss logs, at the steps that all of them have."""
 
 import dataclasses
-import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 
+from orchestrator.checks.log_evidence import shortcomings
+from orchestrator.checks.log_spread import check_spread
 from orchestrator.checks.series import as_tensor, check_series
 from orchestrator.checks.verdict import Check, Judgement
 from orchestrator.config.schema import Checks
-from orchestrator.logs.loss_log import Log
+from orchestrator.logs.align import Unaligned, as_means, shared_steps, with_common_steps
+from orchestrator.logs.loss_log import Log, Series
 
-_WEAK = "losses alone are weak evidence"
 _RTOL = 1e-5  # a log does not say in what precision its run computed
+_NORM_FACTOR = 10  # by which a gradient norm is less steady than the loss
+_NO_GRADIENTS = Check("gradients", "not_checked", "a loss log holds none")
+_AS_MEANS = "the logs have different intervals, so each one's mean loss since the last shared step was compared"
 
 
-def _ends_early(log: Log, other: Log) -> bool:
-    """A sparse log may stop short of the other's last step by less than its own interval."""
-    steps = sorted(log.losses)
-    interval = min((later - earlier for earlier, later in itertools.pairwise(steps[-3:])), default=1)
-    return max(other.losses) - steps[-1] >= interval
+def _at(series: Series, steps: list[int]) -> list[float]:
+    return list(map(series.values.__getitem__, steps))
 
 
-def _rounding(log: Log, losses: list[float]) -> torch.Tensor:
-    """How far each logged loss may be from the true one."""
-    sizes = as_tensor(losses).abs()
-    if log.decimals is None or log.digits is None:
-        return torch.zeros_like(sizes)
-    by_digits = 10.0 ** (sizes.log10().floor() + 1 - log.digits)
-    return by_digits.nan_to_num(0.0, posinf=0.0).clamp(min=10.0**-log.decimals) / 2
+def _rounding(series: Series, values: list[float]) -> torch.Tensor:
+    """How far each logged value may be from the true one."""
+    sizes = as_tensor(values).abs()
+    by_digits = 10.0 ** (sizes.log10().floor() + 1 - series.digits)
+    return by_digits.nan_to_num(0.0, posinf=0.0).clamp(min=10.0**-series.decimals) / 2
 
 
-def _loss_check(ours: Log, theirs: Log, steps: list[int], settings: Checks) -> Check:
-    series = list(map(ours.losses.__getitem__, steps)), list(map(theirs.losses.__getitem__, steps))
-    rounding = _rounding(ours, series[0]) + _rounding(theirs, series[1])
-    rtol = _RTOL if settings.loss.rtol is None else settings.loss.rtol
-    return check_series("loss", *series, rtol=rtol, atol=settings.loss.atol or 0.0, steps=steps, rounding=rounding)
+def _loss_rounding(series: Series, values: list[float]) -> torch.Tensor:
+    # Numbers this short were typed or are exact. To allow for their rounding would let anything pass.
+    is_short = series.digits < 3 or series.decimals < 2
+    return torch.zeros(len(values), dtype=torch.float64) if is_short else _rounding(series, values)
 
 
-def judge_logs(ours: Log, theirs: Log, settings: Checks, required: list[str]) -> Judgement:
-    """`required` holds the checks that the user asked for by name, which no log can give."""
-    steps = sorted(filter(theirs.losses.__contains__, ours.losses))
-    spans = [f"steps {min(log.losses)} to {max(log.losses)}" for log in (ours, theirs)]
-    notes = tuple(
-        f"{log.path}: {log.format}, {log.column!r}, {span}" for log, span in zip((ours, theirs), spans, strict=True)
-    )
-    if not steps:
-        return Judgement("error", f"The logs have no step in common: {spans[0]} against {spans[1]}.", notes=notes)
-    compared = f"steps {steps[0]} to {steps[-1]}" + (
-        "" if len(steps) > steps[-1] - steps[0] else f" ({len(steps):,} of them)"
-    )
-    loss = _loss_check(ours, theirs, steps, settings)
-    loss = dataclasses.replace(
-        loss, details=loss.details | {"first_step": steps[0], "last_step": steps[-1], "steps": len(steps)}
-    )
-    checks = (loss, Check("gradients", "not_checked", "a loss log holds none"))
-    found = Judgement("pass", f"The losses agree on {compared}, but {_WEAK}.", checks, notes=notes)
-    if loss.divergence:
-        reason = f"Of {compared}, the logs first differ at {loss.summary}."
-        return dataclasses.replace(
-            found, verdict="fail", reason=reason, first_divergence=loss.divergence, diagnosis=loss.findings
+def _loss_tolerance(settings: Checks) -> tuple[float, float]:
+    return _RTOL if settings.loss.rtol is None else settings.loss.rtol, settings.loss.atol or 0.0
+
+
+def _loss_check(series: Sequence[Series], steps: list[int], settings: Checks) -> Check:
+    """The last series is the candidate's."""
+    values = [_at(one, steps) for one in series]
+    rounding = _loss_rounding(series[0], values[0]) + _loss_rounding(series[-1], values[-1])
+    rtol, atol = _loss_tolerance(settings)
+    if len(series) == 2:
+        check = check_series("loss", *values, rtol=rtol, atol=atol, steps=steps, rounding=rounding)
+    else:
+        losses = torch.stack(list(map(as_tensor, values)))
+        floor = atol + rtol * losses[0].abs() + rounding
+        check = check_spread(losses[:-1], losses[-1], steps, floor, settings.noise.margin)
+    compared = {"first_step": steps[0], "last_step": steps[-1], "steps": len(steps)}
+    return dataclasses.replace(check, details=check.details | compared)
+
+
+def _agrees_until(check: Check) -> float:
+    return check.divergence.step if check.divergence else math.inf
+
+
+def _best_loss_check(logs: Sequence[Log], steps: list[int], settings: Checks) -> tuple[Check, tuple[str, ...]]:
+    """The check, and a note if it took means. A log of the Trainer's that was thinned out holds none."""
+    as_logged = _loss_check([log.loss for log in logs], steps, settings)
+    if not (means := as_means(logs, steps)):
+        return as_logged, ()
+    averaged = _loss_check(means, shared_steps(means), settings)
+    if len(logs) == 2 and _agrees_until(as_logged) > _agrees_until(averaged):
+        return as_logged, ()
+    return averaged, (_AS_MEANS,)
+
+
+def _norm_check(logs: Sequence[Log], settings: Checks) -> Check | None:
+    """None where no log has gradient norms."""
+    norms = [log.grad_norm for log in logs if log.grad_norm]
+    if not norms:
+        return None
+    if len(logs) > 2:
+        return Check("grad_norm", "not_checked", "only losses are held to the baselines' spread")
+    if len(norms) == 1:
+        return Check("grad_norm", "not_checked", f"the {'candidate' if logs[0].grad_norm else 'baseline'} logged none")
+    ours, theirs = (one.values for one in norms)
+    # A step that overflows on both sides is ordinary under fp16.
+    steps = [step for step in shared_steps(norms) if math.isfinite(ours[step]) or math.isfinite(theirs[step])]
+    values = [_at(one, steps) for one in norms]
+    if not any(values[0]) and not any(values[1]):
+        return Check("grad_norm", "not_checked", "the logs share none that is finite and above zero")
+    rtol = settings.grad_norm.rtol
+    if rtol is None:
+        loss_rtol, loss_atol = _loss_tolerance(settings)
+        typical_loss = float(as_tensor(list(logs[0].losses.values())).abs().nanmedian())
+        rtol = _NORM_FACTOR * (loss_rtol + (loss_atol / typical_loss if typical_loss > 0 else 0.0))
+    rounding = _rounding(norms[0], values[0]) + _rounding(norms[1], values[1])
+    atol = settings.grad_norm.atol or 0.0
+    return check_series("grad_norm", *values, rtol=rtol, atol=atol, steps=steps, rounding=rounding)
+
+
+def _span(log: Log) -> str:
+    return f"steps {min(log.losses)} to {max(log.losses)}"
+
+
+def _what_was_read(logs: Sequence[Log]) -> tuple[str, ...]:
+    notes = []
+    for log in logs:
+        norms = " and gradient norms" if log.grad_norm else ""
+        notes.append("; ".join([f"{log.path}: {log.format}, {log.column!r}{norms}, {_span(log)}", *log.notes]))
+    if not any(log.has_steps for log in logs):
+        notes.append("the logs name no steps, so a step here is a logged line")
+    return tuple(notes)
+
+
+def _shift_hint(logs: Sequence[Log], steps: list[int]) -> tuple[str, ...]:
+    ours, theirs = logs[0].losses, logs[-1].losses
+    for shift in (1, -1):
+        pairs = [(ours[step], theirs[step + shift]) for step in steps[:100] if step + shift in theirs]
+        if len(pairs) > 2 and all(math.isclose(*pair, rel_tol=_RTOL) for pair in pairs):
+            return ("the first losses agree when moved by one step, so one log may count from 0 and the other from 1",)
+    return ()
+
+
+def _repeated_baseline(baselines: Sequence[Log]) -> str | None:
+    for number, log in enumerate(baselines):
+        for earlier in baselines[:number]:
+            if earlier.losses == log.losses:
+                return f"{earlier.path} and {log.path} hold the same losses. A spread needs runs with other seeds"
+    return None
+
+
+def _failure(logs: Sequence[Log], steps: list[int], compared: str, failed: list[Check]) -> Judgement:
+    first = min(failed, key=_agrees_until)
+    if len(logs) > 2:
+        reason = f"The candidate leaves the spread of {len(logs) - 1} baselines at {first.summary}."
+    else:
+        reason = f"Of {compared}, the logs first differ at {first.summary}."
+    diagnosis = (*first.findings, *_shift_hint(logs, steps))
+    return Judgement("fail", reason, first_divergence=first.divergence, diagnosis=diagnosis)
+
+
+def _agreement(logs: Sequence[Log], compared: str, checks: list[Check]) -> str:
+    if len(logs) > 2:
+        return f"The candidate stays within the spread of {len(logs) - 1} baselines on {compared}: {checks[0].summary}."
+    if [check.verdict for check in checks] == ["pass", "pass"]:
+        return f"The losses and gradient norms agree on {compared}, but logs alone are weak evidence."
+    return f"The losses agree on {compared}, but losses alone are weak evidence."
+
+
+def judge_logs(logs: Sequence[Log], settings: Checks, required: list[str]) -> Judgement:
+    """The last log is the candidate's. `required` holds the checks that the user asked for by name."""
+    try:
+        logs = with_common_steps(logs)
+    except Unaligned as error:
+        return Judgement("error", f"No verdict: {error}.", notes=_what_was_read(logs))
+    notes = _what_was_read(logs)
+    if not (steps := shared_steps([log.loss for log in logs])):
+        return Judgement(
+            "error", f"The logs have no step in common: {' against '.join(map(_span, logs))}.", notes=notes
         )
-    problems = [loss.summary] if loss.verdict != "pass" else []
-    for log, other in ((ours, theirs), (theirs, ours)):
-        if _ends_early(log, other):
-            problems.append(f"{log.path} ends at step {max(log.losses)}, and the other log at {max(other.losses)}")
-        if not all(map(math.isfinite, log.losses.values())):
-            broken = next(step for step, value in log.losses.items() if not math.isfinite(value))
-            problems.append(f"{log.path} is NaN or infinite at step {broken}")
-    problems += [f"the required check '{name}' cannot be made from losses" for name in required if name != "loss"]
-    return dataclasses.replace(found, verdict="error", reason=f"No verdict: {problems[0]}.") if problems else found
+    if repeated := _repeated_baseline(logs[:-1]):
+        return Judgement("error", f"No verdict: {repeated}.", notes=notes)
+    compared = f"steps {steps[0]} to {steps[-1]}"
+    if len(steps) <= steps[-1] - steps[0]:
+        compared += f" ({len(steps):,} of them)"
+    loss, how = _best_loss_check(logs, steps, settings)
+    checks = [loss, *filter(None, [_norm_check(logs, settings)])]
+    passed = {check.name for check in checks if check.verdict == "pass"}
+    problems = [check.summary for check in checks if check.verdict == "error"]
+    if failed := [check for check in checks if check.divergence]:
+        found = _failure(logs, steps, compared, failed)
+    elif problem := next(iter(problems), None) or next(shortcomings(logs, steps), None):
+        found = Judgement("error", f"No verdict: {problem}.")
+    elif missing := [name for name in required if name not in passed]:
+        found = Judgement("error", f"No verdict: the required check '{missing[0]}' cannot be made from these logs.")
+    else:
+        found = Judgement("pass", _agreement(logs, compared, checks))
+    return dataclasses.replace(found, checks=(*checks, _NO_GRADIENTS), notes=(*notes, *how))

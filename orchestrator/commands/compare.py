@@ -1,12 +1,13 @@
-"""Judges what already exists: two run folders, or two loss logs."""
+"""Judges what already exists: two run folders, or a loss log against one or more others."""
 
+import dataclasses
 import shlex
 import time
 from pathlib import Path
 from typing import Any
 
 from orchestrator.checks.verdict import Judgement
-from orchestrator.config.schema import Checks, Request, Tolerance
+from orchestrator.config.schema import Request, Tolerance
 from orchestrator.engine.result import Given, PairResult, Result
 from orchestrator.engine.threads import one_thread
 from orchestrator.errors import UsageError
@@ -20,11 +21,11 @@ from orchestrator.store import output
 from orchestrator.store.folder import choose_folder
 
 
-def _open(path: Path, column: str | None) -> Run | Log:
+def _open(path: Path, column: str | None, pattern: str | None) -> Run | Log:
     if (path / output.RESULT).exists():
         raise UsageError(f"{path} is a whole launch. Give one of the folders under {path / output.RUNS}.")
     if not (path / files.SPEC).exists():
-        return read_log(path, column)
+        return read_log(path, column, pattern)
     try:
         return open_run(path)
     except BadRecord as error:
@@ -37,20 +38,23 @@ def _describe(side: Run | Log) -> dict[str, Any]:
     return {"dir": str(side.folder), "cached": False, "world_size": side.spec.world_size, "device": side.spec.device}
 
 
-def _judge(ours: Run | Log, theirs: Run | Log, request: Request) -> Judgement:
+def _judge(sides: list[Run | Log], request: Request) -> Judgement:
     from orchestrator.checks.logs import judge_logs  # these import torch
     from orchestrator.engine.judging import judge_folders
 
     checks = request.config.checks
-    if isinstance(ours, Run) and isinstance(theirs, Run):
-        return judge_folders(ours, theirs, checks)
-    first, second = (side if isinstance(side, Log) else read_log(side.folder / files.LOSSES) for side in (ours, theirs))
+    if len(sides) == 2 and isinstance(sides[0], Run) and isinstance(sides[1], Run):
+        return judge_folders(sides[0], sides[1], checks)
+    logs = [side if isinstance(side, Log) else read_log(side.folder / files.LOSSES) for side in sides]
     asked = any(line.startswith("checks.require=") for line in request.points[0].overrides)
     if checks.sensitivity or checks.level not in (None, "exact"):
         raise UsageError("A loss log has no gradients. Of the checks' keys, set checks.loss, or checks.level=exact.")
+    if checks.level == "exact" and len(logs) > 2:
+        raise UsageError("checks.level=exact compares two logs. Several baselines give a spread, so leave it out.")
     if checks.level == "exact":
-        checks = Checks(loss=Tolerance(rtol=0.0, atol=0.0), require=checks.require)
-    return judge_logs(first, second, checks, list(checks.require) if asked else [])
+        exact = Tolerance(rtol=0.0, atol=0.0)
+        checks = dataclasses.replace(checks, loss=exact, grad_norm=exact)
+    return judge_logs(logs, checks, list(checks.require) if asked else [])
 
 
 def check_keys(keys: list[str]) -> None:
@@ -59,21 +63,41 @@ def check_keys(keys: list[str]) -> None:
             raise UsageError(f"`compare` judges runs that exist, so it takes only checks.* and output_dir, not {key}.")
 
 
-def compare(paths: list[Path], columns: list[str], request: Request) -> Result:
+def _for_each(flag: str, values: list[str], count: int) -> list[str | None]:
+    """A flag's value for each log. An empty one stands for none."""
+    if len(values) not in (0, 1, count):
+        raise UsageError(f"`compare` takes {flag} once for all logs, or once for each.")
+    given = [value or None for value in values]
+    return given if len(given) == count else (given or [None]) * count
+
+
+def _open_all(paths: list[Path], columns: list[str], patterns: list[str]) -> list[Run | Log]:
+    flags = _for_each("--column", columns, len(paths)), _for_each("--pattern", patterns, len(paths))
+    sources = list(zip(paths, *flags, strict=True))
+    seen = set()
+    for path, column, pattern in sources:
+        if column and pattern:
+            raise UsageError(f"Give --column or --pattern for {path}, not both: a pattern names its own loss.")
+        if (path.resolve(), column, pattern) in seen:
+            twice = f"Both sides are {path}" if len(paths) == 2 else f"{path} is given twice"
+            raise UsageError(f"{twice}. Give different runs, or different columns of one log with --column.")
+        seen.add((path.resolve(), column, pattern))
+    return [_open(*source) for source in sources]
+
+
+def compare(paths: list[Path], columns: list[str], patterns: list[str], request: Request) -> Result:
+    """The last path is the candidate, and those before it are baselines."""
     began = time.monotonic()
-    if len(request.points) > 1 or len(columns) > 2:
-        raise UsageError(
-            "`compare` judges one pair: it takes no sweep, and --column once for both logs, or once for each."
-        )
-    named: list[str | None] = [columns[0], columns[-1]] if columns else [None, None]
-    if paths[0].resolve() == paths[1].resolve() and named[0] == named[1]:
-        raise UsageError(f"Both sides are {paths[0]}. Give two runs, or two columns of one log with --column.")
-    ours, theirs = (_open(path, column) for path, column in zip(paths, named, strict=True))
-    asked = [word for column in columns for word in ("--column", column)]
-    command = [*request.program, "compare", *map(str, paths), *asked, *request.points[0].overrides]
-    point = Given(f"{paths[0].name} against {paths[1].name}", _describe(ours), _describe(theirs), shlex.join(command))
+    if len(request.points) > 1:
+        raise UsageError("`compare` judges one candidate, and takes no sweep.")
+    sides = _open_all(paths, columns, patterns)
+    flags = [word for column in columns for word in ("--column", column)]
+    flags += [f"--pattern={pattern}" for pattern in patterns]
+    command = [*request.program, "compare", *map(str, paths), *flags, *request.points[0].overrides]
+    name = f"{', '.join(path.name for path in paths[:-1])} against {paths[-1].name}"
+    point = Given(name, _describe(sides[0]), _describe(sides[-1]), shlex.join(command))
     with one_thread():
-        pair = PairResult(point, _judge(ours, theirs, request))
+        pair = PairResult(point, _judge(sides, request))
     folder = choose_folder(request)
     plan = Plan(name=request.name, program=request.program, launcher=request.config.launcher, points=(), runs=())
     with output.claim(folder, files.digest([repr(pair)])):

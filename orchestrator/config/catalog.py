@@ -49,6 +49,8 @@ def _parse(path: Path) -> DictConfig | ListConfig:
     try:
         document = yaml.load(read_text(path), _Loader)
         return OmegaConf.create({} if document is None else document)
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be a config.") from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         reason = re.sub(r'\s+in "<[^"]*>",', " at", " ".join(str(error).split()))
         raise UsageError(f"{path} is not a valid YAML config: {reason}") from None

@@ -50,15 +50,26 @@ def _with_presets(tree: Tree, catalog: Catalog) -> Tree:
     return expanded
 
 
-def _case(tree: Tree, name: str) -> Tree:
+def _undotted(overlay: Tree, catalog: Catalog) -> Tree:
+    """The overlay with its presets filled in, and with dotted keys nested as the command line's are."""
+    nested: Tree = {}
+    for key, value in sorted(overlay.items(), key=lambda item: str(item[0]).count(".")):
+        if key in SIDES and isinstance(value, dict):
+            value = _undotted(value, catalog)
+        nested = trees.merge(nested, _with_presets(trees.nest(str(key), value), catalog))
+    return nested
+
+
+def _case(tree: Tree, name: str, catalog: Catalog) -> Tree:
     cases = {str(key): overlay for key, overlay in (tree.get("cases") or {}).items()}
     if name not in cases:
         raise UsageError(f"Unknown case {name!r}. {suggest(name, cases) if cases else 'This experiment has no cases.'}")
     if not isinstance(cases[name], dict):
         raise UsageError(f"cases.{name} should hold the keys that this case sets.")
-    for key in cases[name].keys() & set(LAUNCH_KEYS):
+    case = _undotted(cases[name], catalog)
+    for key in case.keys() & set(LAUNCH_KEYS):
         raise UsageError(f"cases.{name}.{key}: {key} holds for a whole launch. Set it at the top.")
-    return cases[name]
+    return case
 
 
 def _given(settings: Tree, catalog: Catalog) -> Tree:
@@ -67,7 +78,7 @@ def _given(settings: Tree, catalog: Catalog) -> Tree:
     # The command line's choice of a preset wins over one that the experiment names.
     tree = _with_presets(tree | {key: name for key, name in choices.items() if isinstance(tree.get(key), str)}, catalog)
     if "case" in settings:
-        tree = trees.merge(tree, _with_presets(_case(tree, str(settings["case"])), catalog))
+        tree = trees.merge(tree, _case(tree, str(settings["case"]), catalog))
     for key in sorted(settings.keys() - choices.keys() - {"case"}, key=lambda key: (key.count("."), key)):
         if settings[key] is _DELETED:
             tree = trees.without(tree, key)

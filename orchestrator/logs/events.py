@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.logs.loss_log import Log, build_log, choose_column, columns
+from orchestrator.logs.columns import are_the_trainers, choose_column, norm_column
+from orchestrator.logs.loss_log import Log, loss_series, optional_series, unzip
 
 
 def read_events(path: Path, asked: str | None) -> Log:
@@ -17,6 +18,11 @@ def read_events(path: Path, asked: str | None) -> Log:
     tags = sorted(events.PluginTagToContent("scalars")) if "scalars" in events.ActivePlugins() else []
     if not tags:
         raise UsageError(f"{path} holds no scalars.")
+
+    def scalars(tag: str) -> tuple[list[int], list[str]]:
+        return unzip([(event.step, repr(float(make_ndarray(event.tensor_proto)))) for event in events.Tensors(tag)])
+
     column = choose_column(path, tags, asked)
-    rows = [(event.step, repr(float(make_ndarray(event.tensor_proto)))) for event in events.Tensors(column)]
-    return build_log(path, "TensorBoard events", column, *columns(rows))
+    norm = norm_column(tags, column)
+    loss, grad_norm = loss_series(path, *scalars(column)), optional_series(*scalars(norm)) if norm else None
+    return Log(path, "TensorBoard events", column, loss, grad_norm, holds_means=are_the_trainers(tags))

@@ -1,19 +1,24 @@
 """A loss log, whatever its format was."""
 
 import contextlib
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import UsageError
 
-Row = tuple[int, str]  # a step, and its loss as it was written
+Row = tuple[int, str]  # a step, and a number as it was written
 
-_STEP_NAMES = ("train/global_step", "global_step", "current_steps", "step", "steps", "_step", "iteration", "iter")
-_LOSS_NAMES = re.compile(r"(.* - )?((train(ing)?[/_ ])?(lm[ _])?loss(/train)?|loss_metrics/global_avg_loss)")
-_ONES = str.maketrans("23456789", "1" * 8)
-_NOT_TRAINING = re.compile(r"eval|val|test|scale|__min$|__max$")
+_SAMPLE = 5000  # numbers from each end of a log, which tell how it was rounded
+
+
+@dataclass(frozen=True)
+class Series:
+    """One logged quantity, by step."""
+
+    values: dict[int, float]
+    decimals: int  # it was rounded to so many decimal places,
+    digits: int  # or to so many significant ones
 
 
 @dataclass(frozen=True)
@@ -21,58 +26,36 @@ class Log:
     path: Path
     format: str
     column: str
-    losses: dict[int, float]
-    decimals: int | None  # the log's rounding: to so many decimal places,
-    digits: int | None  # or to so many significant ones
+    loss: Series
+    grad_norm: Series | None = None
+    epoch: Series | None = None
+    null_steps: frozenset[int] = frozenset()  # those whose row has an empty or null loss
+    holds_means: bool = False  # whether a loss may be the mean of the steps since the line before
+    has_steps: bool = True  # if not, the steps only count the lines
+    notes: tuple[str, ...] = ()  # what had to be decided in reading it
+
+    @property
+    def losses(self) -> dict[int, float]:
+        return self.loss.values
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.lower().split())
-
-
-def step_column(names: Iterable[str]) -> str | None:
-    spelt = {_plain(name): name for name in names}
-    return next((spelt[name] for name in _STEP_NAMES if name in spelt), None)
-
-
-def loss_columns(names: Iterable[str]) -> list[str]:
-    """The likely loss columns. The Trainer's `train_loss`, beside `loss`, is the mean of a whole run."""
-    spelt = {name: _plain(name) for name in names}
-    usual = [name for name, plain in spelt.items() if _LOSS_NAMES.fullmatch(plain)]
-    if {"loss", "train/loss"} & set(spelt.values()):
-        usual = [name for name in usual if spelt[name] != "train_loss"]
-    return usual or [name for name, plain in spelt.items() if "loss" in plain and not _NOT_TRAINING.search(plain)]
-
-
-def choose_column(path: Path, names: Sequence[str], asked: str | None) -> str:
-    found = [name for name in names if _plain(name) == _plain(asked)] if asked else loss_columns(names)
-    if len(found) == 1:
-        return found[0]
-    if found:
-        problem = "has several loss columns"
-    elif asked:
-        problem = f"has no column {asked!r}"
-    else:
-        problem = "has no loss columns"
-    choices = ", ".join(map(repr, (found or names)[:30]))
-    raise UsageError(f"{path} {problem}. Choose with --column, from: {choices}.")
-
-
-def _precision(texts: Sequence[str]) -> tuple[int | None, int | None]:
-    """The decimals and significant digits that a log was rounded to. Its longest numbers tell, as zeros are dropped."""
+def rounded_like(values: dict[int, float], texts: Sequence[str]) -> Series:
+    """These values, with the rounding of the texts. The longest numbers tell it, since zeros are often dropped."""
     decimals = digits = 0
-    # Without an exponent only the places of the zeros matter, which leaves few forms to look at.
-    forms = set("\n".join(texts).translate(_ONES).split("\n"))
-    if any("e" in form.lower() for form in forms):
-        forms = set(texts)
-    for text in forms:
+    for text in {*texts[:_SAMPLE], *texts[-_SAMPLE:]}:
         mantissa, _, exponent = text.lower().partition("e")
         whole, _, fraction = mantissa.strip().lstrip("+-").partition(".")
         if (whole + fraction).isdigit():
             decimals = max(decimals, len(fraction) - int(exponent or 0))
             digits = max(digits, len((whole + fraction).lstrip("0")))
-    # Numbers this short were typed or are exact. To allow for their rounding would let anything pass.
-    return (decimals, digits) if digits >= 3 and decimals >= 2 else (None, None)
+    return Series(values, min(decimals, 300), digits)
+
+
+def to_loss(path: Path, step: int, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"{path}: the loss at step {step} is {text!r}, which is not a number.") from None
 
 
 def _by_step(path: Path, steps: Sequence[int], texts: Sequence[str]) -> dict[int, float]:
@@ -81,24 +64,33 @@ def _by_step(path: Path, steps: Sequence[int], texts: Sequence[str]) -> dict[int
             return losses
     losses = {}
     for step, text in zip(steps, texts, strict=True):
-        try:
-            loss = float(text)
-        except ValueError:
-            raise UsageError(f"{path}: the loss at step {step} is {text!r}, which is not a number.") from None
+        loss = to_loss(path, step, text)
         if step in losses and repr(losses[step]) != repr(loss):
             raise UsageError(f"{path} has two losses for step {step}: {losses[step]} and {loss}. Keep one run's rows.")
         losses[step] = loss
     return losses
 
 
-def build_log(path: Path, kind: str, column: str, steps: Sequence[int], texts: Sequence[str]) -> Log:
-    """The log of these losses, whose `texts` are as they were written."""
+def loss_series(path: Path, steps: Sequence[int], texts: Sequence[str]) -> Series:
+    """The losses of a file that may hold only one for each step."""
     if not texts:
         raise UsageError(f"{path} holds no losses.")
-    return Log(path, kind, column, _by_step(path, steps, texts), *_precision(texts))
+    return rounded_like(_by_step(path, steps, texts), texts)
 
 
-def columns(rows: list[Row]) -> tuple[list[int], list[str]]:
+def optional_series(steps: Iterable[int], texts: Iterable[str]) -> Series | None:
+    """A quantity that a log need not have at every step. Texts that are no numbers are left out."""
+    values, kept = {}, []
+    for step, text in zip(steps, texts, strict=True):
+        try:
+            values[step] = float(text)
+        except ValueError:
+            continue
+        kept.append(text)
+    return rounded_like(values, kept) if values else None
+
+
+def unzip(rows: list[Row]) -> tuple[list[int], list[str]]:
     return [step for step, _ in rows], [text for _, text in rows]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.record import files
-from orchestrator.textfile import read_lines
+from orchestrator.textfile import read_lines, read_start, read_text
 
 _IGNORED = -100
 _CHARACTERS_PER_TOKEN = 32  # more than any tokenizer reaches on average
 _FORMS = 'Each line should hold "text", or "prompt" and "completion", or "input_ids" (and perhaps "labels").'
+_ARRAY_OF_DOCUMENTS = re.compile(r'\s*\[\s*[{\["]')  # an array of numbers is one document's token ids
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", ".zst", ".bin", ".npy", ".xlsx")
 
 
@@ -61,20 +63,37 @@ def _is_json(line: str) -> bool:
         return False
 
 
-def _documents(path: Path) -> Iterator[dict[str, Any]]:
+def _parse(path: Path, text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg}). {_FORMS}") from None
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record of the file, with its place."""
     as_json: bool | None = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or None
+    if _ARRAY_OF_DOCUMENTS.match(read_start(path)) and (as_json or _is_json(read_text(path))):
+        for number, record in enumerate(_parse(path, read_text(path), 1), start=1):
+            yield f"item {number}", record
+        return
     for number, line in enumerate(read_lines(path), start=1):
-        if not (line := line.strip()):
-            continue
-        as_json = _is_json(line) if as_json is None else as_json
-        try:
-            document = _document(json.loads(line) if as_json else line)
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{path}, line {number}: not JSON ({error.msg}). {_FORMS}") from None
-        except ValueError as error:
-            raise UsageError(f"{path}, line {number}: {error}") from None
-        if document.get("text", "").strip() or len(document.get("input_ids", ())) > 1:
-            yield document
+        if line := line.strip():
+            as_json = _is_json(line) if as_json is None else as_json
+            yield f"line {number}", _parse(path, line, number) if as_json else line
+
+
+def _documents(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        for place, record in _records(path):
+            try:
+                document = _document(record)
+            except ValueError as error:
+                raise UsageError(f"{path}, {place}: {error}") from None
+            if document.get("text", "").strip() or len(document.get("input_ids", ())) > 1:
+                yield document
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be data. {_FORMS}") from None
 
 
 def read_documents(name: str, *, rows: int, seq_len: int, packing: bool) -> Documents:
