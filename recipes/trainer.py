@@ -1,6 +1,6 @@
 """Causal language modelling on the transformers Trainer.
 
-DDP, FSDP2 and context parallelism come from the accelerate config that this script is launched with.
+DDP, FSDP2, ZeRO and context parallelism come from the accelerate config that this script is launched with.
 Tensor and expert parallelism come from transformers' own sharded loading.
 """
 
@@ -113,9 +113,9 @@ class Schedule(TrainerCallback):
 class SkippedSteps(TrainerCallback):
     """Notes the steps whose gradients overflowed in fp16. The Trainer counts and logs them like any other."""
 
-    def __init__(self, scaler: torch.amp.GradScaler | None) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.steps: set[int] = set()
-        self._scaler, self._scale = scaler, 1.0
+        self._trainer, self._scaler, self._scale = trainer, trainer.accelerator.scaler, 1.0
 
     def _current_scale(self) -> float:
         return self._scaler.get_scale() if self._scaler else 1.0
@@ -125,17 +125,21 @@ class SkippedSteps(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Only the scale tells: accelerate does not notice that a fused optimizer has skipped a step."""
-        if self._current_scale() < self._scale:
+        engine = self._trainer.deepspeed
+        if self._current_scale() < self._scale or (engine is not None and not engine.was_step_applied()):
             self.steps.add(state.global_step)
 
 
 def build_trainer(job: Job) -> Trainer:
     settings, side = job.settings, job.settings["side"]
     log_losses_unrounded()
+    # Once the arguments exist, ZeRO 3 partitions a model as it is made, which draws other random weights.
+    model = load_model(settings) if side["parallelism"]["zero"] and not settings["model"]["folder"] else None
     arguments = training_arguments(job)
     sharded_later = settings["accelerate_fsdp"] and side["fsdp"]["version"] == 2 and settings["world_size"] > 1
     empty = bool(sharded_later and settings["model"]["folder"])
-    model = empty_model(settings) if empty else load_model(settings, sharded_by_transformers(settings))
+    if model is None:
+        model = empty_model(settings) if empty else load_model(settings, sharded_by_transformers(settings))
     if side["parallelism"]["fp8"]:
         features.convert_to_fp8(model, settings)
     schedule = Schedule(job, model, fill=empty and not job.resume_from)
@@ -158,7 +162,7 @@ def main() -> None:
     if job.resume_from:
         verify(job.resume_from, job.settings)
         resume = str(job.resume_from / f"checkpoint-{first - 1}")
-    skipped = SkippedSteps(trainer.accelerator.scaler)
+    skipped = SkippedSteps(trainer)
     trainer.add_callback(skipped)
     trainer.train(resume_from_checkpoint=resume)
     if job.saves:

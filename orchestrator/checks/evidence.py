@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.checks import scripts
+from orchestrator.checks import scripts, zero
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import pictures
 from orchestrator.checks.numeric.distance import Comparison, compare
@@ -88,4 +88,5 @@ def gather_evidence(case: Case) -> Evidence:
         limits = measured()
         if tie := first_tie(comparison, limits):
             limits = measured(tie=tie.step)
+    limits = zero.allowing_rounded_start(limits, comparison, case.baseline, case.candidate)
     return Evidence(comparison, limits, case.level, case.baseline.spec, case.candidate.spec, tie)

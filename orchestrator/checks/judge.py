@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from orchestrator.checks import batches, completeness, effect, restarts, scripts, tensors
+from orchestrator.checks import batches, completeness, effect, restarts, scripts, tensors, zero
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis.explain import explain
 from orchestrator.checks.environments import check_environments
@@ -16,6 +16,7 @@ from orchestrator.checks.proof import check_feature, unproven_keys
 from orchestrator.checks.replicas import check_replicas
 from orchestrator.checks.script_state import check_script_state
 from orchestrator.checks.sensitivity import find_sensitivity
+from orchestrator.checks.split_by_hand import split_by_hand
 from orchestrator.checks.verdict import Check, Judgement, Sensitivity
 from orchestrator.config.schema import Checks
 
@@ -167,7 +168,7 @@ def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judge
 
 def judge(case: Case) -> Judgement:
     runs = case.baseline, case.candidate
-    if gap := _incomplete(case):
+    if gap := _incomplete(case) or split_by_hand(*runs):
         return Judgement("error", gap)
     proofs = [check_feature(*runs), *filter(None, [check_environments(*runs)])]
     if obstacle := _obstacle(case, proofs):
@@ -180,7 +181,7 @@ def judge(case: Case) -> Judgement:
             judgement = with_obstacles(judgement, case, evidence)
     else:
         judgement = _agreed(case, evidence, checks)
-    notes = [*scripts.notes(*runs), *restarts.alignment_notes(*runs)]
+    notes = [*scripts.notes(*runs), *restarts.alignment_notes(*runs), *zero.notes(*runs)]
     if evidence and (tie := evidence.tie):
         notes.append(
             f"{tie.router} broke a routing tie the other way at step {tie.step}; "

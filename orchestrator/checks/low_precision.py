@@ -69,9 +69,7 @@ def _loss_errors(run: Run, twin: Run) -> list[float]:
 
 def _may_round_its_loss(run: Run) -> bool:
     """With weights in low precision, or FSDP's casts of the inputs, a loss or its divisor is rightly rounded."""
-    seen = run.first_rank
-    held = {*seen.parameter_dtypes, *(seen.fsdp.mixed_precision.values() if seen.fsdp else ())}
-    return not held.isdisjoint(("bf16", "fp16"))
+    return not run.first_rank.held_dtypes.isdisjoint(("bf16", "fp16"))
 
 
 def _loss_failure(case: Case, twin_baseline: Run, twin_candidate: Run) -> Iterator[Check]:

@@ -24,8 +24,7 @@ def _claims(spec: RecordedSpec, seen: Observed) -> Iterator[Claim]:
     yield Claim(spec.world_size, seen.world_size, "the world size")
     yield Claim(spec.device, seen.device or NOT_SEEN, "device")
     if spec.force_fp32:
-        policy = seen.fsdp.mixed_precision.values() if seen.fsdp else ()
-        low = sorted({"bf16", "fp16"}.intersection([*seen.parameter_dtypes, *policy]))
+        low = sorted({"bf16", "fp16"} & seen.held_dtypes)
         yield Claim([], low, "low precision in the weights of the fp32 twin")
     for option in all_options():
         yield from _claims_of(option, spec, seen)
@@ -60,6 +59,9 @@ def _describe(seen: Observed) -> str:
     parts += [f"{axis}={size}" for axis, size in sizes.items() if size > 1]
     if seen.fsdp_version:
         parts.append(f"FSDP{seen.fsdp_version}")
+    if zero := seen.zero:
+        offload = ", with its optimizer offloaded" if zero.offload else ""
+        parts.append(f"DeepSpeed ZeRO stage {zero.stage}{offload}")
     if seen.ring_attention_calls:
         parts.append(f"{seen.ring_attention_calls} ring attention calls ({_show(seen.cp_comm)})")
     if max(seen.backward_passes, default=1) > 1:

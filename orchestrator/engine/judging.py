@@ -48,6 +48,7 @@ _FAULTS = {
     "changed": "was not started",
     "job_failed": "was not started",
     "no_checkpoint": "left no checkpoint to resume from",
+    "unreadable": "cannot be compared",
     "bad_record": "left an unusable record",
 }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.plan import versions
 from orchestrator.plan.spec import RunSpec
+from orchestrator.plan.zero import deepspeed_file, uses_deepspeed
 from orchestrator.record import files
 
 _WRAP = {"class": "TRANSFORMER_BASED_WRAP", "size": "SIZE_BASED_WRAP", "none": "NO_WRAP"}
@@ -50,16 +51,18 @@ def _distributed_type(spec: RunSpec) -> str:
     """MULTI_GPU is also right for CPU ranks: it is what sends `accelerate launch` through torchrun."""
     if spec.accelerate_fsdp:
         return "FSDP"
-    if spec.side.parallelism.zero or (spec.script and "deepspeed_config" in (spec.script.accelerate_config or {})):
+    if uses_deepspeed(spec):
         return "DEEPSPEED"
     return "MULTI_GPU" if spec.world_size > 1 else "NO"
 
 
-def _with_deepspeed(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def _with_deepspeed(spec: RunSpec, config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config with its section on DeepSpeed. Every launcher but `standard` would log in to other hosts."""
-    config = config | {"deepspeed_config": options | {"deepspeed_multinode_launcher": "standard"}}
-    if "deepspeed_config_file" in options:  # accelerate refuses a precision beside the file, which has its own
-        del config["mixed_precision"]
+    options = config.get("deepspeed_config", {}) | {"deepspeed_multinode_launcher": "standard"}
+    config = config | {"deepspeed_config": options}
+    if deepspeed_file(spec) is not None:
+        options["deepspeed_config_file"] = str(folder / files.DEEPSPEED_CONFIG)
+        del config["mixed_precision"]  # accelerate refuses it beside the file, which has its own
     return config
 
 
@@ -81,7 +84,7 @@ def accelerate_config(spec: RunSpec, folder: Path = Path()) -> dict[str, Any]:
     }
     if spec.script and spec.script.accelerate_config:
         config |= spec.script.accelerate_config | {"distributed_type": kind}
-        return _with_deepspeed(config, config["deepspeed_config"]) if kind == "DEEPSPEED" else config
+        return _with_deepspeed(spec, config, folder) if kind == "DEEPSPEED" else config
     if spec.side.is_script and spec.side.train.compile:
         config["dynamo_config"] = {"dynamo_backend": spec.side.train.compile_backend.upper()}
     if spec.accelerate_fsdp:
@@ -89,5 +92,5 @@ def accelerate_config(spec: RunSpec, folder: Path = Path()) -> dict[str, Any]:
     if spec.world_size > 1 and _takes_mesh(spec) and versions.has(spec.interpreter, versions.MESH):
         config["parallelism_config"] = _parallelism(spec)
     if kind == "DEEPSPEED":
-        return _with_deepspeed(config, {"deepspeed_config_file": str(folder / files.DEEPSPEED_CONFIG)})
+        return _with_deepspeed(spec, config, folder)
     return config

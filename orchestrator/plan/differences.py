@@ -21,6 +21,7 @@ _CHOOSE_CODE = ("python", "env.PYTHONPATH", "env.PYTHONHOME")
 # These follow from keys of the same meaning, to which the ranks are held.
 _TRANSLATED = re.compile(
     r"accelerate_config\.(distributed_type|num_processes|mixed_precision|parallelism_config.*"
+    r"|deepspeed_config.(zero_stage|deepspeed_config_file.(zero_optimization.stage|(bf|fp)16.enabled))"
     r"|dynamo_config.dynamo_backend|fsdp_config.fsdp_(version|activation_checkpointing))"
 )
 _DEFAULTS = trees.flatten(dataclasses.asdict(Side()))

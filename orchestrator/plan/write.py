@@ -11,7 +11,7 @@ from orchestrator.config import trees
 from orchestrator.plan.accelerate_config import accelerate_config
 from orchestrator.plan.command import accelerate_launch, run_variables
 from orchestrator.plan.spec import PlannedRun, RunSpec
-from orchestrator.plan.zero import deepspeed_config
+from orchestrator.plan.zero import deepspeed_file
 from orchestrator.record import files
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -45,8 +45,8 @@ def write_run(run: PlannedRun, output: Path) -> None:
     }
     files.write_json(folder / files.SPEC, spec.settings | places)
     files.write_bytes(folder / files.ACCELERATE_CONFIG, to_yaml(accelerate_config(spec, folder.absolute())).encode())
-    if spec.side.parallelism.zero and not spec.side.recipe.accelerate_config:
-        files.write_json(folder / files.DEEPSPEED_CONFIG, deepspeed_config(spec.recorded))
+    if (deepspeed := deepspeed_file(spec)) is not None:
+        files.write_json(folder / files.DEEPSPEED_CONFIG, deepspeed)
     files.write_bytes(folder / files.COMMAND, _command(spec).encode(errors="surrogateescape"))
     (folder / files.COMMAND).chmod(0o755)
     if spec.documents:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config.side import Fsdp
+from orchestrator.plan.inputs.own_deepspeed import named_file
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record.spec import RecordedSpec
 
@@ -12,8 +13,14 @@ BUCKET = 2**22
 _OLDEST = (0, 19)
 
 
-def deepspeed_config(spec: RecordedSpec) -> dict[str, Any]:
-    """DeepSpeed's own config file. accelerate and the Trainer fill in each `auto` from the script's settings."""
+def _enabled(spec: RecordedSpec, precision: str) -> bool | str:
+    if spec.side.train.precision == precision:
+        return True
+    return "auto" if spec.is_script else False
+
+
+def _written_config(spec: RecordedSpec) -> dict[str, Any]:
+    """accelerate and the Trainer fill in each `auto` from the script's settings."""
     side = spec.side
     options: dict[str, Any] = {"stage": side.parallelism.zero, "reduce_bucket_size": BUCKET}
     if side.parallelism.zero == 3:
@@ -21,15 +28,33 @@ def deepspeed_config(spec: RecordedSpec) -> dict[str, Any]:
         # DeepSpeed keeps small tensors whole on every rank, which in a tiny model would be all of them.
         options["stage3_param_persistence_threshold"] = 0
         options["stage3_max_reuse_distance"] = 0
+    fp16: dict[str, Any] = {"enabled": _enabled(spec, "fp16"), "hysteresis": 1}  # as torch's scaler backs off
+    if not side.is_script:
+        fp16["initial_scale_power"] = 10  # as in recipes/trainer.py
     return {
         "zero_optimization": options,
         "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": (side.train.clip_norm or 0.0) if spec.was_asked("train.clip_norm") else "auto",
-        "bf16": {"enabled": True if side.train.precision == "bf16" else "auto"},
-        "fp16": {"enabled": True if side.train.precision == "fp16" else "auto"},
+        "bf16": {"enabled": _enabled(spec, "bf16")},
+        "fp16": fp16,
     }
+
+
+def _own_config(spec: RunSpec) -> dict[str, Any]:
+    return (spec.script and spec.script.accelerate_config) or {}
+
+
+def uses_deepspeed(spec: RunSpec) -> bool:
+    return bool(spec.side.parallelism.zero) or _own_config(spec).get("distributed_type") == "DEEPSPEED"
+
+
+def deepspeed_file(spec: RunSpec) -> dict[str, Any] | None:
+    """The content of DeepSpeed's own config file, if the run has one."""
+    if own := _own_config(spec):
+        return named_file(own)
+    return _written_config(spec.recorded) if spec.side.parallelism.zero else None
 
 
 def zero_impossibilities(spec: RunSpec) -> Iterator[str]:
@@ -62,7 +87,7 @@ def zero_impossibilities(spec: RunSpec) -> Iterator[str]:
 def lacks_deepspeed(spec: RunSpec) -> Iterator[str]:
     """The reason why this run's environment cannot do ZeRO, if there is one."""
     interpreter = spec.interpreter
-    if not spec.side.parallelism.zero:
+    if not uses_deepspeed(spec):
         return
     if "deepspeed" not in interpreter.packages:
         yield (

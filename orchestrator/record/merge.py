@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from orchestrator.record import files
+from orchestrator.record.observed import CANNOT_READ
 from orchestrator.record.run import BadRecord
 from orchestrator.record.sums import ActivationSum, BatchSum, Tensors, TensorSum
 from orchestrator.record.tensor_file import write_tensors
@@ -68,7 +69,8 @@ class Merge:
             own = ModelTensors.of(self._read(0, rank))
             for name, info in own.parameters.items():
                 if parameters.setdefault(name, info) != info:
-                    raise BadRecord(f"the ranks hold different tensors under the name {name}")
+                    hint = f"as they do where plain tensors are sharded by hand, {CANNOT_READ}"
+                    raise BadRecord(f"the ranks hold different tensors under the name {name}, {hint}")
             aliases |= own.aliases
             self._rows.append(torch.tensor([places.setdefault(name, len(places)) for name in own.parameters]).long())
         holders = torch.cat(self._rows).bincount(minlength=len(places)).tolist()
@@ -100,7 +102,7 @@ class Merge:
             for activation_sum in activations.values():
                 activation_sum.add(step)
             batch.add(rank, step)
-            rates[rows] = rates[rows].where(in_training[rows], step["lr"])  # the lowest rank's
+            rates[rows] = rates[rows].where(~rates[rows].isnan(), step["lr"])  # of the lowest rank that steps it
             in_training[rows] = True
 
         weights = sums["weights"].result()

@@ -7,6 +7,11 @@ from typing import Any
 from orchestrator.record.typed import from_json
 
 UNNAMED_CHECKPOINT = "a checkpoint"  # one whose file was not seen
+# Ends every message about a way of sharding that has no adapter.
+CANNOT_READ = (
+    "which twinrun cannot read. checks.probe=false 'checks.require=[loss]' compares the losses alone, and "
+    "docs/architecture.md says how to add an adapter"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +87,7 @@ class ZeroFacts:
     stage: int
     compute_dtype: str  # of the weights that the passes use, beside the master weights
     offload: bool
+    clip_norm: float  # 0 if it does not clip
 
 
 @dataclass(kw_only=True)
@@ -190,6 +196,12 @@ class Observed(OptionalFacts, TrainingFacts, ModelFacts):
         if missing := required - stored.keys():
             raise TypeError(f"a rank did not report {min(missing)}")
         return observed
+
+    @property
+    def held_dtypes(self) -> set[str | None]:
+        """The types of the weights, and of the copies that FSDP or DeepSpeed makes of them and of their gradients."""
+        policy = self.fsdp.mixed_precision.values() if self.fsdp else ()
+        return {*self.parameter_dtypes, *policy, self.zero.compute_dtype if self.zero else None}
 
     def to_json(self) -> dict[str, Any]:
         optional = _names(OptionalFacts)

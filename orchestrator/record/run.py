@@ -20,6 +20,7 @@ FaultKind = Literal[
     "port_taken",
     "disk_full",
     "bad_record",
+    "unreadable",
     "not_started",
     "preempted",
     "cancelled",

@@ -18,6 +18,7 @@ from orchestrator.worker.facts import Facts
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.kinks import Kinks
+from orchestrator.worker.probe.readable import Readable
 from orchestrator.worker.probe.recorder import Recorder
 from orchestrator.worker.probe.reloads import Reloads
 from orchestrator.worker.seat import Seat
@@ -73,6 +74,7 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tu
     observers = [_TakesSeat(seat), *_controls(spec, planned_in, folder)]
     if spec.probe:
         recorder = Recorder(spec, folder, seat)
+        observers.insert(1, Readable())
         observers += [recorder, Kinks(facts.kinks)]
         if spec.is_script:
             observers.append(Reloads(spec.first_step, facts.checkpoints))

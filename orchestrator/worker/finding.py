@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.model_view import held_by
 
 
@@ -20,6 +21,8 @@ def _held_by_optimizers() -> set[int]:
 
 def is_bystander(module: torch.nn.Module, *, in_doubt: bool) -> bool:
     """Whether no optimizer holds any of this model, as with a teacher that was not frozen."""
+    if any(adapter.trains(outermost(module)) for adapter in ADAPTERS):
+        return False
     if not (held := _held_by_optimizers()):
         return in_doubt
     return not any(id(parameter) in held for parameter in outermost(module).parameters())

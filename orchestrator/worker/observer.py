@@ -39,6 +39,9 @@ class Observer:
     def before_clipping(self, kind: str, *, first: bool) -> None:
         """`kind` is `norm` or `value`. `first` says whether the step's gradients are still as backward left them."""
 
+    def before_partition_clipping(self, names: list[str], loss_scale: torch.Tensor | float) -> None:
+        """These gradients, which are still multiplied by the loss scale, are about to be clipped apart from others."""
+
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are as the optimizer will see them."""
 

@@ -16,7 +16,15 @@ from orchestrator.worker.facts import Facts
 from orchestrator.worker.finding import Finder, outermost
 from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.observer import Observer
-from orchestrator.worker.patches import grad_scaler, module_calls, ring_attention, top_k, training_calls, training_steps
+from orchestrator.worker.patches import (
+    deepspeed_steps,
+    grad_scaler,
+    module_calls,
+    ring_attention,
+    top_k,
+    training_calls,
+    training_steps,
+)
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import named_inputs
 from orchestrator.worker.rebuilding import Rebuilding
@@ -59,6 +67,12 @@ class Tracker:
         if self._rebuilding:
             self._rebuilding.attach()
         grad_scaler.watch(self._on_scale, self._on_scaler_update)
+        deepspeed_steps.watch(
+            on_scale=self._on_scale,
+            on_clip=self._on_clip,
+            on_partition_clip=self._on_partition_clip,
+            on_step_decided=self._on_scaler_update,
+        )
         training_calls.watch(
             more_clip_functions=[function for adapter in ADAPTERS for function in adapter.clip_functions],
             on_backward=self._on_backward,
@@ -216,6 +230,13 @@ class Tracker:
         for observer in self._observers:
             observer.before_clipping(kind, first=not self._steps.current.clipped)
         self._steps.current.clipped = True
+
+    def _on_partition_clip(self, holders: list[torch.Tensor]) -> None:
+        if self._model:
+            for observer in self._observers:
+                observer.before_partition_clipping(self._model.names_of(holders), self._loss_scale)
+        self._steps.current.clipped = True
+        self._on_clip("norm")
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if self._model is None or _overflowed(optimizer):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from orchestrator.checks import zero
 from orchestrator.checks.case import Case
 from orchestrator.checks.restarts import resumed_alone
 from orchestrator.checks.scripts import batches_have_one_size, outputs_were_seen
@@ -100,6 +101,7 @@ def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
     guesses = (
         *_causes_in_configs(quantity, case.baseline.spec, case.candidate.spec),
         *_causes_in_scripts(quantity, case),
+        *zero.likely_causes(quantity, case.baseline, case.candidate),
     )
     causes = tuple(f"likely cause: {guess}" for guess in guesses)
     reason = first_difference(first, findings[0])

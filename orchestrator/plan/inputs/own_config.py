@@ -8,9 +8,10 @@ import yaml
 
 from orchestrator.config.side import Fsdp, Parallelism, Side
 from orchestrator.errors import UsageError
+from orchestrator.plan.inputs import own_deepspeed
 from orchestrator.textfile import read_text
 
-_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP")
+_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 # Where and on what a run is started is the launcher's to say.
 _PLACEMENT = (
     *("compute_environment", "num_machines", "machine_rank", "main_process_ip", "main_process_port"),
@@ -37,22 +38,26 @@ def read_own_config(name: str) -> dict[str, Any]:
     ranks = config.get("num_processes", 1 if kind == "NO" else None)
     if type(ranks) is not int or ranks < 1 or (kind == "NO" and ranks > 1):
         raise UsageError(f"{name}: num_processes should be the number of ranks, and 1 with distributed_type NO.")
-    for section in ("fsdp_config", "parallelism_config"):
+    for section in ("fsdp_config", "parallelism_config", "deepspeed_config"):
         if not isinstance(config.get(section) or {}, dict):
             raise UsageError(f"{name}: {section} should be a section with keys under it.")
-    kept = {key: value for key, value in config.items() if key not in _PLACEMENT}
-    return kept | {"distributed_type": kind, "mixed_precision": precision, "num_processes": ranks}
+    kept = {key: value for key, value in config.items() if key not in (*_PLACEMENT, "deepspeed_config")}
+    kept |= {"distributed_type": kind, "mixed_precision": precision, "num_processes": ranks}
+    if kind == "DEEPSPEED":
+        kept["deepspeed_config"] = own_deepspeed.read_section(config | kept, name)
+    return kept
 
 
 def _layout(config: dict[str, Any], name: str) -> Parallelism:
     mesh, ranks = config.get("parallelism_config") or {}, config["num_processes"]
     sizes = {axis: mesh.get(f"parallelism_config_{axis}_size", 1) for axis in ("dp_replicate", "dp_shard", "tp", "cp")}
+    zero = own_deepspeed.zero_stage(config, name) or None
     if not mesh:
-        sizes["dp_shard" if config["distributed_type"] == "FSDP" else "dp_replicate"] = ranks
+        sizes["dp_shard" if zero or config["distributed_type"] == "FSDP" else "dp_replicate"] = ranks
     if any(type(size) is not int or size < 1 for size in sizes.values()) or Parallelism(**sizes).world_size != ranks:
         raise UsageError(f"{name}: the sizes in parallelism_config do not multiply to num_processes={ranks}.")
     comm = mesh.get("parallelism_config_cp_comm_strategy", "allgather")
-    return Parallelism(**sizes, cp_comm=comm, fp8=config["mixed_precision"] == "fp8")
+    return Parallelism(**sizes, zero=zero, cp_comm=comm, fp8=config["mixed_precision"] == "fp8")
 
 
 def described_by(config: dict[str, Any], side: Side, stated: frozenset[str]) -> tuple[Side, frozenset[str]]:
@@ -64,6 +69,8 @@ def described_by(config: dict[str, Any], side: Side, stated: frozenset[str]) -> 
     sharded, train = config["distributed_type"] == "FSDP", dict[str, Any]()
     if config["mixed_precision"] in ("bf16", "fp16"):
         train["precision"] = config["mixed_precision"]
+    if precision := own_deepspeed.precision_in_file(config):
+        train["precision"] = precision
     if sharded and options.get("fsdp_activation_checkpointing"):
         train["activation_checkpointing"] = True
     if str((config.get("dynamo_config") or {}).get("dynamo_backend") or "no").lower() != "no":

@@ -58,9 +58,17 @@ class Adapter:
         """The field that holds what this module wraps, if it is one of the framework's wrappers."""
         return None
 
+    def unreadable(self, root: torch.nn.Module) -> str | None:
+        """The name of a way of sharding that this model uses and the adapter cannot read. The run then ends."""
+        return None
+
     def parameters(self, root: torch.nn.Module) -> Parameters:
         """The parameters that the framework holds otherwise than as tensors of their modules."""
         return {}
+
+    def trains(self, root: torch.nn.Module) -> bool:
+        """Whether the framework trains this model through an optimizer that holds none of the model's own tensors."""
+        return False
 
     def units(self, root: torch.nn.Module) -> list[torch.nn.Module]:
         """The modules whose parameters are gathered together, the outermost first."""
@@ -71,6 +79,9 @@ class Adapter:
 
     def drop_gathered_weights(self, root: torch.nn.Module) -> None:
         """Lets go of whole weights that an evaluation has left gathered, since the shards are about to change."""
+
+    def weights_written(self, root: torch.nn.Module) -> None:
+        """Renews the copies that the passes use, since a control has changed the weights. Every rank calls it."""
 
     def reduces_gradients(self, root: torch.nn.Module) -> bool:
         """Whether the next backward pass will reduce its gradients across ranks."""

@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook as on_new_buffer
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
 
+from orchestrator.worker.controls import fp32_deepspeed
 from orchestrator.worker.patches import around
 from orchestrator.worker.patches.torch_functions import around_each
 
@@ -85,5 +86,6 @@ def force_fp32() -> None:
     around("torch", "set_autocast_enabled", _autocast_off)
     for policy in _FSDP_POLICIES:
         around("torch.distributed.fsdp", f"{policy}.__init__", _in_fp32)
+    fp32_deepspeed.install()
     on_new_parameter(_widen_in_place)
     on_new_buffer(_widen_in_place)

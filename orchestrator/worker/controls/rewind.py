@@ -51,4 +51,6 @@ class Rewinder(Observer):
                     adapter.drop_gathered_weights(self._model.root)
                 for name, copy in self._copies.items():
                     _own_elements(self._model.parameters[name]).copy_(copy)
+                for adapter in ADAPTERS:
+                    adapter.weights_written(self._model.root)
             self._on_rewound()

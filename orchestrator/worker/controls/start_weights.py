@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
 from orchestrator.record.tensor_file import raw_bytes, read_tensors, write_tensors
+from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.adapter import Parameter, Stretch
 from orchestrator.worker.adapters.float8_layers import high_precision
 from orchestrator.worker.adapters.placements import local_indices
@@ -126,3 +127,5 @@ class StartWeights(Observer):
         for name in names:
             if model.parameters[name].dtype.is_floating_point:
                 self._carry(name, model.parameters[name], self._folder)
+        for adapter in ADAPTERS if self._carry is _load else ():
+            adapter.weights_written(model.root)

@@ -2,7 +2,7 @@
 
 import torch
 
-from orchestrator.worker.cpu_bridge import accelerate_on_cpu, fsdp_on_cpu, ring_attention_on_cpu
+from orchestrator.worker.cpu_bridge import accelerate_on_cpu, deepspeed_on_cpu, fsdp_on_cpu, ring_attention_on_cpu
 
 
 def install_bridge(device: str) -> bool:
@@ -12,4 +12,5 @@ def install_bridge(device: str) -> bool:
     ring_attention_on_cpu.install()
     fsdp_on_cpu.install()
     accelerate_on_cpu.install()
+    deepspeed_on_cpu.install()
     return True

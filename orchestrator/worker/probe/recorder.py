@@ -140,6 +140,12 @@ class Recorder(Observer):
         if first and self._initial:
             self._parts["gradient"] |= self._gradients(self._model.parameters, hashed=True)
 
+    def before_partition_clipping(self, names: list[str], loss_scale: torch.Tensor | float) -> None:
+        for name, part in self._gradients(names, hashed=True).items():
+            part.summary.sketch /= float(loss_scale)
+            part.summary.squares /= float(loss_scale) ** 2
+            self._parts["gradient"][name] = part
+
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers and self._spec.first_step > 1:
             add_state(self._loaded, optimizer_state(self._model, [optimizer]))
