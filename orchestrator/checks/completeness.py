@@ -8,6 +8,7 @@ from orchestrator.checks.numeric.limits import resolution
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.run import Run
 from orchestrator.record.trace import ModelTensors, read_step
+from orchestrator.wording import some
 
 
 def record_gaps(run: Run) -> Iterator[str]:
@@ -39,10 +40,6 @@ def check_steps(baseline: Run, candidate: Run) -> Check | None:
     return Check("steps", "fail", f"step {step}: {finding}", {}, Divergence(step, "update"), (finding,))
 
 
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-
-
 def unobserved_tensors(comparison: Comparison) -> Iterator[str]:
     """What the model has or training changed, and no check could compare."""
     ours, theirs = comparison.ours, comparison.theirs
@@ -51,9 +48,9 @@ def unobserved_tensors(comparison: Comparison) -> Iterator[str]:
     without_gradient = (changed & ~gradient.compared).any(0).tolist()
     names = [name for name, lacks in zip(gradient.names, without_gradient, strict=True) if lacks]
     if names := [name for name in names if ours.parameters[name].trainable]:
-        yield f"the gradient of {_some(names)}"
+        yield f"the gradient of {some(names)}"
     matched = {name for name, both in zip(update.names, update.compared.all(0).tolist(), strict=True) if both}
     if names := sorted((ours.parameters.keys() | theirs.parameters.keys()) - matched):
-        yield f"the value of {_some(names)}"
+        yield f"the value of {some(names)}"
     if names := sorted({*ours.on_some_ranks, *theirs.on_some_ranks}):
-        yield f"the replicas of {_some(names)}"
+        yield f"the replicas of {some(names)}"

@@ -4,16 +4,19 @@ import dataclasses
 
 from orchestrator.checks import batches, completeness, effect, restarts, scripts, tensors, zero
 from orchestrator.checks.case import Case
+from orchestrator.checks.copies import check_copies
 from orchestrator.checks.diagnosis.explain import explain
 from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
 from orchestrator.checks.logged import check_grad_norm, check_loss
+from orchestrator.checks.numeric.derived import Weights
 from orchestrator.checks.numeric.limits import bit_identical
 from orchestrator.checks.numeric.noise import unrepeatable
 from orchestrator.checks.obstacles import with_obstacles
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature, unproven_keys
 from orchestrator.checks.replicas import check_replicas
+from orchestrator.checks.saved_files import check_saved_files
 from orchestrator.checks.script_state import check_script_state
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.split_by_hand import split_by_hand
@@ -50,6 +53,15 @@ def _obstacle(case: Case, proofs: list[Check]) -> str | None:
     return scripts.incomparable(case.baseline, case.candidate, case.level)
 
 
+def _what_training_left(case: Case, evidence: Evidence, checks: list[Check]) -> list[Check]:
+    """The checks on a script's copies and files. Once training itself differs, they would only repeat that."""
+    trained_alike = not any(check.divergence for check in checks) and case.baseline.steps == case.candidate.steps
+    if not (trained_alike and case.baseline.is_script and case.candidate.is_script):
+        return []
+    weights = Weights(case, evidence)
+    return list(filter(None, (check_copies(case, weights), check_saved_files(case, evidence, weights))))
+
+
 def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
     gradients = tensors.check_parameters("gradients", evidence, "gradient", "gradient")
     checks = [
@@ -70,7 +82,8 @@ def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
     checks += filter(None, [check_clip_limit(case.baseline, case.candidate)])
     diverged = any(check.divergence for check in checks)
     checks += restarts.check_restarts(case.baseline, case.candidate, diverged=diverged)
-    return [*checks, *check_script_state(case)]
+    checks += check_script_state(case)
+    return [*checks, *_what_training_left(case, evidence, checks)]
 
 
 def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
@@ -98,7 +111,8 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
         )
     for check in checks:
         if check.verdict == "fail":  # outside the steps of training
-            return Judgement("fail", f"The {check.name} check failed: {check.summary}.", diagnosis=(check.summary,))
+            reason = f"The {check.name} check failed: {check.summary}."
+            return Judgement("fail", reason, diagnosis=check.findings or (check.summary,))
     return None
 
 
@@ -146,6 +160,7 @@ def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judge
         checks = [*checks, effect.check_effect(case, unproven, identical)]
     if evidence:
         unproven += completeness.unobserved_tensors(evidence.comparison)
+        unproven += [name for check in checks for name in check.unproven]
         unproven += restarts.steps_left_out(case.baseline, case.candidate)
     problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(case.baseline, case.candidate, checks)
     judgement = Judgement(

@@ -118,6 +118,10 @@ def resumed_alone(baseline: Run, candidate: Run, *, before: int) -> tuple[str, i
     return None
 
 
+def has_resumed(run: Run) -> bool:
+    return bool(_resumed_after(run))
+
+
 def went_back(run: Run) -> bool:
     return any(reload.steps_back for reload in _reloads(run))
 

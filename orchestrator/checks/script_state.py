@@ -1,11 +1,14 @@
 """What a script's training changes or depends on, beside its parameters."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.numeric.noise import UNITS
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.observed import Observed
+from orchestrator.record.run import Run
 
 _ROUNDINGS = 100  # that a buffer may be off by, whatever the noise runs show
 
@@ -20,29 +23,70 @@ def _check_settings(ours: Observed, theirs: Observed) -> Iterator[Check]:
         yield Check("optimizer", "fail", finding, {}, Divergence(1, "update"), (finding,))
 
 
-def _buffer_limit(case: Case, name: str) -> float:
-    noise = 0.0
-    for sample in case.samples:
-        ours, theirs = (run.first_rank.changed_buffers.get(name) for run in (sample.origin, sample.run))
-        if ours and theirs:
-            noise = max(noise, math.dist(ours, theirs))
-    size = math.hypot(*case.baseline.first_rank.changed_buffers[name])
-    return case.margin * noise + min(_ROUNDINGS * case.unit, 0.05) * size
+def changed_buffers(run: Run) -> dict[str, list[float]]:
+    """The buffers that training changed, each as it left them."""
+    return {name: sketch for segment in run.segments for name, sketch in segment.observed[0].changed_buffers.items()}
+
+
+def split_alike(case: Case) -> bool:
+    """Whether rank 0 has the same rows, in the same micro-batches and precision, on both sides."""
+    ours, theirs = (run.first_rank for run in (case.baseline, case.candidate))
+    return all(getattr(ours, fact) == getattr(theirs, fact) for fact in ("world_size", "micro_batch", "compute_dtypes"))
+
+
+def _agree(case: Case, sketch_of: Callable[[Run], list[float] | None], rounding: float) -> bool:
+    ours, theirs = sketch_of(case.baseline), sketch_of(case.candidate)
+    if not (ours and theirs):
+        return False
+    repeats = filter(None, (sketch_of(sample.run) for sample in case.samples))
+    noise = max((math.dist(ours, again) for again in repeats), default=0.0)
+    return math.dist(ours, theirs) <= case.margin * noise + rounding * math.hypot(*ours)
+
+
+def _buffer(name: str, run: Run) -> list[float] | None:
+    return changed_buffers(run).get(name)
+
+
+def _all_buffers(step: int, run: Run) -> list[float] | None:
+    for segment in run.segments:
+        for sketch in (segment.observed[0].buffers_by_step or [])[step - segment.spec.first_step :][:1]:
+            return sketch
+    return None
+
+
+def _first_other_buffers(case: Case) -> int | None:
+    """The first step after which the buffers differ, where that was recorded."""
+    if not any(run.first_rank.buffers_by_step for run in case.sides.values()):
+        return None
+    steps = range(1, min(case.baseline.steps, case.candidate.steps) + 1)
+    rounding = _ROUNDINGS * UNITS["fp32"]
+    return next((step for step in steps if not _agree(case, functools.partial(_all_buffers, step), rounding)), None)
+
+
+def _other_buffer(case: Case, name: str) -> Check:
+    findings, divergence = (
+        [f"the buffer {name} ends up with other values"],
+        Divergence(case.baseline.steps, "update", name),
+    )
+    if step := _first_other_buffers(case):
+        findings[0] += f", and the buffers differ from step {step} on"
+        divergence = Divergence(step, "forward", name)
+    ours, theirs = (bool(run.first_rank.recomputed_modules) for run in (case.baseline, case.candidate))
+    if ours != theirs:
+        findings.append("a module that activation checkpointing recomputes updates its buffers a second time")
+    return Check("buffers", "fail", findings[0], {}, divergence, tuple(findings))
 
 
 def _check_buffers(case: Case) -> Iterator[Check]:
-    baseline, candidate = case.baseline.first_rank, case.candidate.first_rank
-    ours, theirs = baseline.changed_buffers, candidate.changed_buffers
-    if not (names := list(ours | theirs)):
+    names = list(changed_buffers(case.baseline) | changed_buffers(case.candidate))
+    if not names or case.baseline.steps != case.candidate.steps:
         return
-    ways = [(rank.world_size, rank.micro_batch, rank.compute_dtypes) for rank in (baseline, candidate)]
-    if ways[0] != ways[1]:
-        yield Check("buffers", "not_checked", f"{names[0]} changes in training, and may depend on a rank's own rows")
+    if not split_alike(case):
+        yield Check("buffers", "not_checked", f"{names[0]} changes in training, and may depend on a micro-batch's rows")
         return
     for name in names:
-        if not (name in ours and name in theirs and math.dist(ours[name], theirs[name]) <= _buffer_limit(case, name)):
-            finding = f"the buffer {name} ends up with other values"
-            yield Check("buffers", "fail", finding, {}, Divergence(case.baseline.steps, "update", name), (finding,))
+        if not _agree(case, functools.partial(_buffer, name), min(_ROUNDINGS * case.unit, 0.05)):
+            yield _other_buffer(case, name)
             return
     yield Check("buffers", "pass", f"{len(names)} that training changes agree at the end")
 

@@ -19,6 +19,8 @@ COMPUTED = frozenset(
         "tensor_updates",
         "final_weights",
         "buffers",
+        "copies",
+        "saved_files",
         "low_precision",
     }
 )
@@ -68,6 +70,7 @@ class Check:
     curve: Curve | None = field(default=None, compare=False, repr=False)
     too_blunt: bool = False  # for an error: whether a sharper pair can settle it
     unseen_steps: tuple[int, ...] = ()  # at which a check that passed had nothing to compare
+    unproven: tuple[str, ...] = ()  # what it met and could not compare
 
 
 @dataclass(frozen=True)

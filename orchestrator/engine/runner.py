@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Outcome
-from orchestrator.engine.script_output import missing_checkpoint
+from orchestrator.engine.script_output import missing_checkpoint, record_output
 from orchestrator.engine.threads import import_checks, one_thread
 from orchestrator.launchers import Job
 from orchestrator.plan.spec import Plan, PlannedRun
@@ -145,6 +145,8 @@ class Runner:
             run = dataclasses.replace(run, cacheable=run.cacheable and unchanged)
             if not run.fault and (missing := missing_checkpoint(run)):
                 return self._seal(job, missing, seconds)
+            if not run.fault:
+                record_output(run)
             seal(run)
             return run
         except BadRecord as error:

@@ -1,4 +1,6 @@
-"""What a script has left in its `{output_dir}`, for the run that resumes it."""
+"""What a script has left in its `{output_dir}`, for the checks and for the run that resumes it."""
+
+import shutil
 
 from orchestrator.record import files
 from orchestrator.record.run import Fault, Run
@@ -22,3 +24,16 @@ def missing_checkpoint(run: Run) -> Fault | None:
     else:
         return None
     return Fault("no_checkpoint", message, files.LOGS)
+
+
+def record_output(run: Run) -> None:
+    """Sketches what a finished script has saved. A noise run's files are then of no more use, and may be large."""
+    if not (run.is_script and run.probed_steps) or run.spec.saves_checkpoint:
+        return
+    from orchestrator.engine.saved_files.sketching import sketch_saved_files  # imports torch
+
+    sketch_saved_files(run.folder)
+    if run.spec.noise:
+        earlier = run.folder.parent.glob(f"{run.folder.name}+to_step_*")
+        for folder in (run.folder, *earlier):
+            shutil.rmtree(folder / files.SCRIPT_OUTPUT, ignore_errors=True)

@@ -47,6 +47,7 @@ class Alignment:
             clipped_steps=min(seen.clipped_steps, self.steps),
             skipped_before=[self._new_numbers[step] for step in seen.skipped_before if step in self._new_numbers],
             reloads=reloads,
+            buffers_by_step=seen.buffers_by_step and self.series(seen.buffers_by_step),
             kinks=seen.kinks and self.series(seen.kinks),
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.record import files, opened, seats
 from orchestrator.record.alignment import Alignment
+from orchestrator.record.holdings import merge_copies
 from orchestrator.record.merge import Merge
 from orchestrator.record.observed import Observed
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -86,6 +87,7 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     if spec.probe and steps:
         merge = Merge(folder, world_size, spec.first_step)
         merge.finish(spec.first_step + steps - 1, saved=spec.saves_checkpoint)
+        merge_copies(folder, world_size)
     aligned = Alignment(spec.first_step, observed[0])
     aligned.move_files(folder)
     observed, steps = list(map(aligned.facts, observed)), aligned.steps

@@ -31,6 +31,8 @@ OWN_PORT = f"{SCRATCH}/port"
 MERGE_STATE = f"{SCRATCH}/merged.safetensors"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 PROBE = "probe"
+COPIES = f"{PROBE}/copies.safetensors"
+SAVED_FILES = f"{PROBE}/files.safetensors"
 # Written when it has ended.
 MANIFEST = "run.json"
 LOSSES = "losses.json"
@@ -58,6 +60,10 @@ def process_error(process: int | str) -> str:
 
 def rank_step(rank: int, step: int | str) -> str:
     return f"{SCRATCH}/rank{rank}-step{step}.safetensors"
+
+
+def rank_copies(rank: int) -> str:
+    return f"{SCRATCH}/rank{rank}-copies.safetensors"
 
 
 def probe_step(step: int) -> str:

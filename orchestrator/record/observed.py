@@ -175,6 +175,7 @@ class OptionalFacts(OptionalModelFacts):
     deterministic: str | None = None  # torch's mode: `off`, `warn` or `strict`
     adaptive_eps: float | None = None  # the smallest `eps` of any optimizer, as Adam has one
     kinks: list[int] | None = None  # by step, a digest of the branches that ReLUs and their like took. Ranks' add up
+    buffers_by_step: list[list[float]] | None = None  # the sum of the sketches of `changed_buffers`
     saved_after: list[int] | None = None  # the steps after which a script took its optimizer's state dict
     reloads: list[Reload] | None = None  # within its own process
     options: dict[str, Any] | None = None  # by key, what an option's own `observe` returned

@@ -17,6 +17,7 @@ from orchestrator.worker.cpu_bridge import install_bridge
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.copies import Copies
 from orchestrator.worker.probe.kinks import Kinks
 from orchestrator.worker.probe.readable import Readable
 from orchestrator.worker.probe.recorder import Recorder
@@ -77,7 +78,7 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tu
         observers.insert(1, Readable())
         observers += [recorder, Kinks(facts.kinks)]
         if spec.is_script:
-            observers.append(Reloads(spec.first_step, facts.checkpoints))
+            observers += [Reloads(spec.first_step, facts.checkpoints), Copies(folder, seat)]
         if spec.rewind:  # after the probe, which must first see where the step led
             observers.append(Rewinder(spec.rewind, recorder.weights_put_back))
             smooth_kinks()

@@ -1,5 +1,7 @@
 """The buffers that training changes, such as BatchNorm's running statistics."""
 
+from collections.abc import Collection
+
 import torch
 from torch.nn.parameter import is_lazy
 
@@ -19,3 +21,8 @@ def buffer_sketches(model: ModelView) -> dict[str, list[float]]:
                 sketch = summarise(buffer.nan_to_num(0.0, 0.0, 0.0), hashed=False).summary.sketch.tolist()
                 found[f"{name}.{field}".lstrip(".")] = [sum(sketch[start::_KEPT]) for start in range(_KEPT)]
     return found
+
+
+def added_up(sketches: dict[str, list[float]], names: Collection[str]) -> list[float]:
+    """One sketch of all these buffers."""
+    return [sum(sketches[name][place] for name in names if name in sketches) for place in range(_KEPT)]

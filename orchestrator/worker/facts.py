@@ -17,7 +17,7 @@ from orchestrator.record.observed import ModelFacts, Observed, Reload
 from orchestrator.worker import hardware, kernel_facts
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.plain import dtype_name
-from orchestrator.worker.buffers import buffer_sketches
+from orchestrator.worker.buffers import added_up, buffer_sketches
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches import compiled_graphs, graph_dtypes, module_calls
@@ -76,6 +76,7 @@ class Facts(Observer):
         self._model: ModelView | None = None
         self._first_buffers: dict[str, list[float]] = {}
         self._buffers: dict[str, list[float]] = {}
+        self._buffers_by_step: list[dict[str, list[float]]] = []
         self._step_seconds: list[float] = []
         self._step_began = 0.0
         self._in_forward = False
@@ -172,6 +173,7 @@ class Facts(Observer):
     def step_ended(self, step: StepTally, *, last: bool) -> None:
         seen = self.seen
         seen.steps += 1
+        self._buffers_by_step.append(self._buffers)
         seen.clipped_steps += step.clipped
         _add(seen.grad_accum, step.micro_batches)
         _add(seen.synced_micro_batches, step.synced_micro_batches)
@@ -195,5 +197,7 @@ class Facts(Observer):
         seen.changed_buffers = {
             name: now for name, now in self._buffers.items() if now != self._first_buffers.get(name)
         }
+        if seen.changed_buffers:
+            seen.buffers_by_step = [added_up(then, seen.changed_buffers) for then in self._buffers_by_step]
         seen.step_seconds = statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0])
         seen.hardware, seen.peak_memory_bytes = hardware.hardware_name(draws.device), hardware.peak_memory(draws.device)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WORDS = dict(word.partition("=")[::2] for word in sys.argv[1:])
 OUT = Path(WORDS.get("out", "."))
@@ -23,8 +24,11 @@ def at(word, step):
 class Job:
     def __init__(self):
         dropout = nn.Dropout(0.3 if "dropout" in WORDS else 0.0)
-        self.net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), dropout, nn.Linear(12, 3))
+        middle = nn.BatchNorm1d(12, affine=False) if "norm" in WORDS else nn.Tanh()
+        self.net = nn.Sequential(nn.Linear(6, 12), middle, dropout, nn.Linear(12, 3))
+        self.average = copy.deepcopy(self.net).requires_grad_(False) if "ema" in WORDS else nn.Identity()
         self.wrap()
+        self.shadow = [weight.detach().clone() for weight in self.net.parameters() if "shadow" in WORDS]
         self.gain = torch.ones(3, requires_grad=True)
         self.make_optimizers()
         self.step = 0
@@ -35,6 +39,7 @@ class Job:
             from torch.distributed.fsdp import fully_shard
 
             fully_shard(self.net)
+            fully_shard(self.average)
         elif RANKS > 1:
             self.model = nn.parallel.DistributedDataParallel(self.net)
 
@@ -46,17 +51,19 @@ class Job:
         self.scaler = torch.amp.GradScaler("cpu", enabled="overflow" in WORDS)
 
     def state(self):
-        parts = [self.net, self.schedule, self.scaler, *self.optimizers]
+        parts = [self.net, self.average, self.schedule, self.scaler, *self.optimizers]
         states = [part.state_dict() for part in parts]
         return copy.deepcopy({"parts": states, "gain": self.gain, "step": self.step, "random": torch.get_rng_state()})
 
     def load(self, state):
-        weights, schedule, scaler, *optimizers = copy.deepcopy(state["parts"])
+        weights, average, schedule, scaler, *optimizers = copy.deepcopy(state["parts"])
         if "rounds_weights" in WORDS:
             weights = {name: weight.bfloat16().float() for name, weight in weights.items()}
         self.net.load_state_dict(weights, assign="assigns" in WORDS)
         if "assigns" in WORDS:
             self.make_optimizers()
+        if "forgets_average" not in WORDS:
+            self.average.load_state_dict(average)
         self.gain.data.copy_(state["gain"])
         self.scaler.load_state_dict(scaler)
         if "forgets_schedule" not in WORDS:
@@ -69,7 +76,8 @@ class Job:
 
     def train_once(self):
         rows = torch.randn(8, 6, generator=torch.Generator().manual_seed(self.step))[RANK::RANKS]
-        loss = (self.model(rows) * self.gain - rows[:, :3].cos()).square().mean()
+        output = checkpoint(self.model, rows, use_reentrant=False) if "recomputes" in WORDS else self.model(rows)
+        loss = (output * self.gain - rows[:, :3].cos()).square().mean()
         self.scaler.scale(loss * (float("inf") if at("overflow", self.step) else 1)).backward()
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
@@ -77,7 +85,24 @@ class Job:
         self.scaler.update()
         self.schedule.step()
         self.step += 1
+        self.follow_weights(float(WORDS.get("blend", 0.2)))
         return loss.item()
+
+    @torch.no_grad()
+    def follow_weights(self, blend):
+        for average, weight in zip(self.average.parameters(), self.net.parameters(), strict=False):
+            average.lerp_(weight, blend)
+        self.shadow = [old.lerp(weight, blend) for old, weight in zip(self.shadow, self.net.parameters(), strict=False)]
+
+    def ship(self):
+        weights = copy.deepcopy(self.model.state_dict())
+        if "halves_bias" in WORDS:
+            weights[list(weights)[-1]] /= 2
+        shipped = {"weights": weights, "optimizer": self.optimizers[0].state_dict(), "words": Path("any", "object")}
+        if "clears_moment" in WORDS:
+            shipped["optimizer"]["state"][0]["exp_avg"].zero_()
+        torch.save(shipped, OUT / "shipped.pt")
+        (OUT / "scores.json").write_text(json.dumps({"score": float(WORDS.get("score", 0.5)), "seconds": RANKS / 3}))
 
 
 def main():
@@ -98,6 +123,8 @@ def main():
             torch.save(job.state(), OUT / "last.pt")
         if "log" in WORDS:
             Path(WORDS["log"]).write_text(json.dumps(losses))
+    if "ships" in WORDS and RANK == 0:
+        job.ship()
 
 
 main()

@@ -1,0 +1,76 @@
+"""Reading what a script has saved."""
+
+import argparse
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from orchestrator.engine.saved_files.sketching import sketch_saved_files
+from orchestrator.engine.saved_files.torch_archive import read_torch_archive
+from orchestrator.record import files
+from orchestrator.record.holdings import read_holdings
+
+
+class Trap:
+    """Makes a folder when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.fixture
+def output(tmp_path):
+    (tmp_path / files.SCRIPT_OUTPUT).mkdir()
+    return tmp_path / files.SCRIPT_OUTPUT
+
+
+def sketched(output):
+    sketch_saved_files(output.parent)
+    return {holding.name: holding for holding in read_holdings(output.parent / files.SAVED_FILES)}
+
+
+def test_no_pickled_code_is_run(output):
+    trap = Trap(output / "sprung")
+    torch.save({"trap": trap, "weight": torch.ones(3)}, output / "new.pt")
+    torch.save(trap, output / "legacy.pt", _use_new_zipfile_serialization=False)
+    np.save(output / "objects.npy", np.array([trap]))
+    (output / "plain.pkl").write_bytes(pickle.dumps(trap))
+    found = sketched(output)
+    assert not (output / "sprung").exists()
+    assert list(found.pop("new.pt").tensors) == ["weight"]
+    assert [name for name, holding in found.items() if holding.unreadable] == ["legacy.pt", "objects.npy", "plain.pkl"]
+
+
+def test_tensors_are_found_in_any_object(output):
+    model, table = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)), torch.randn(4, 6).bfloat16()
+    options = argparse.Namespace(view=table[1:, ::2].T, kinds={torch.float32, len}, empty=torch.zeros(0))
+    options.itself = options
+    torch.save({"model": model, "options": [options], "counts": torch.arange(3)}, output / "all.ckpt")
+    expected = {f"model.{name}": value for name, value in model.state_dict().items() if value.is_floating_point()}
+    found = dict(read_torch_archive(output / "all.ckpt"))
+    torch.testing.assert_close(found, expected | {"options.0.view": options.view}, rtol=0, atol=0)
+
+
+def test_a_tensor_has_one_sketch_in_every_format(output):
+    weight = torch.randn(30, 40)
+    torch.save({"w": weight}, output / "no suffix")
+    save_file({"w": weight}, output / "a.safetensors")
+    np.savez(output / "b.npz", w=weight.numpy())
+    sketches = [holding.sketches["w"] for holding in sketched(output).values()]
+    assert [sketch.equal(sketches[0]) for sketch in sketches] == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["cut.pt", "cut.safetensors"])
+def test_a_file_that_is_cut_off_is_listed_as_unreadable(output, name):
+    save = torch.save if name.endswith(".pt") else save_file
+    save({"w": torch.ones(500)}, output / name)
+    os.truncate(output / name, 900)
+    (output / "notes.json").write_text('{"loss": ')
+    assert {key: holding.unreadable for key, holding in sketched(output).items()} == {name: True}
