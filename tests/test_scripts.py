@@ -78,7 +78,7 @@ CASES = {
     "data not split": (quirks("", "whole_batch"), "error", "do not split the data"),
     "no step": (quirks("", "no_step"), "error", "took no optimizer step"),
     "sum of losses": (quirks("sums"), "pass", "the candidate's times 2"),
-    "other padding": (quirks("", "padded"), "pass", "as with other padding"),
+    "other padding": (quirks("", "padded"), "pass", "but for their padding"),
     "compiled": (quirks("", "compiled"), "pass", "1 compiled graphs from step 1, fp32 on cpu"),
     "compiled, precision ignored": (
         quirks("compiled", None, "candidate.train.precision=bf16", layout=None), "error", "precision was to be bf16"
@@ -96,10 +96,14 @@ CASES = {
     ),
     "unseeded weights": (quirks("unseeded_weights", None, "checks.level=exact"), "error", "starts from other weights"),
     "unseeded data": (quirks("unseeded_data", None, "checks.level=approximate"), "error", "sees another batch"),
-    "unseeded dropout": (quirks("dropout unseeded_dropout"), "error", "draws other random numbers in body.1. Seed"),
-    "dropout": (quirks("dropout"), "error", "first in body.1, and these two sides cannot draw the same"),
+    "unseeded dropout": (
+        quirks("dropout unseeded_dropout", "clips", layout=None), "error", "draws other random numbers in body.1. Seed"
+    ),
+    "dropout": (quirks("dropout"), "pass", "turned the script's dropout off"),
     "dropout, one layout": (quirks("dropout", "clips", layout=None), "fail", "compared after clipping"),
-    "dropout on one side": (quirks("", "dropout"), "fail", "only the candidate draws"),
+    "dropout on one side": (quirks("", "dropout"), "fail", "in body.1 is 0.5 in the candidate and none in"),
+    "dropout on one side, one layout": (quirks("", "dropout", layout=None), "fail", "only the candidate draws"),
+    "compiled dropout": (quirks("dropout", "compiled"), "pass", "a compiled graph hid the calls"),
     "batch norm": (quirks("batch_norm"), "fail", "body.1 normalises over each micro-batch"),
     "frozen, lazy, closure": (quirks("frozen lazy closure calls_forward"), "pass", "4 tensors"),
     "two models": (quirks("parts"), "pass", "8 tensors"),
@@ -112,7 +116,7 @@ CASES = {
     "no scalar loss": (quirks("no_scalar"), "pass", "backward was given no single number"),
     "unseen batches": (quirks("opaque"), "pass", "given no input of the same name"),
     "unseen batches, not split": (quirks("opaque", "whole_batch"), "error", "all the candidate's ranks got the same"),
-    "random masks": (quirks("masks"), "error", "draws other random numbers for them"),
+    "random masks": (quirks("masks"), "fail", "nothing else differs"),
     "samples": (quirks("samples"), "error", "first in the script's own code"),
     "teacher, exported": (quirks("teacher=detached exports", "teacher=no_grad"), "pass", "5 tensors"),
     "clamped afterwards": (quirks("", "clamps"), "fail", "step 1, in the update: the update of head.weight"),

@@ -2,31 +2,60 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import torch
 
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.numeric.distance import BatchDifference
 from orchestrator.checks.sensitivity import caught_errors
 from orchestrator.checks.tensors import failure, first_step, success
 from orchestrator.checks.verdict import Check, Divergence
+from orchestrator.record.observed import DataFacts
+from orchestrator.record.run import Run
 
 # One other row in a batch of eight moves a typical gradient by about twice this.
 _SEES_OTHER_DATA = 0.25
+_OTHER_FORM = "the inputs differ in form, as with other padding"
+_REPACKED = "the same tokens, packed into other rows"
 _FORM_ONLY = "the inputs differ, as with other padding, and yet give the same loss and gradients"
 
 
-def _check_batch(case: Case, evidence: Evidence) -> Check:
+def global_rows(evidence: Evidence) -> tuple[float, float]:
+    """How many rows each side trained on at step 1."""
+    ours, theirs = evidence.comparison.rows
+    return (
+        ours / patterns.ranks_sharing_rows(evidence.baseline),
+        theirs / patterns.ranks_sharing_rows(evidence.candidate),
+    )
+
+
+def _digests(run: Run, of: Callable[[DataFacts], list[int]]) -> list[float]:
+    """By step, the sum over the ranks that hold different rows."""
+    found: list[float] = []
+    for segment in run.segments:
+        ranks = [of(rank.data) if rank.data else [] for rank in segment.observed]
+        found += [sum(step) / patterns.ranks_sharing_rows(segment.spec) for step in zip(*ranks, strict=False)]
+    return found
+
+
+def _steps_with_equal(case: Case, of: Callable[[DataFacts], list[int]]) -> set[int]:
+    both = zip(_digests(case.baseline, of), _digests(case.candidate, of), strict=False)
+    return {step for step, (ours, theirs) in enumerate(both, 1) if ours and ours == theirs}
+
+
+def _check_batch(case: Case, evidence: Evidence, differing: list[BatchDifference]) -> Check:
     comparison = evidence.comparison
-    for batch in comparison.batches[:1]:
+    ours, theirs = global_rows(evidence)
+    for batch in differing[:1]:
         divergence = Divergence(batch.step, "batch", next(iter(batch.inputs), None))
         failed = failure("batch", divergence, patterns.batch_findings(batch, evidence.candidate))
-        return dataclasses.replace(failed, details={"same_size": batch.rows[0] == batch.rows[1]})
+        same_size = ours == theirs and not patterns.ranks_read_alike(batch, evidence.candidate)
+        return dataclasses.replace(failed, details={"same_size": same_size, "same_total": ours == theirs})
     if not comparison.inputs:
         return Check("batch", "not_checked", "the two models were given no input of the same name")
-    ours = comparison.rows[0] / patterns.ranks_sharing_rows(evidence.baseline)
-    theirs = comparison.rows[1] / patterns.ranks_sharing_rows(evidence.candidate)
     if ours != theirs and case.has_script:
         summary = (
             f"the global batch has {theirs:g} rows in the candidate and {ours:g} in the baseline, and they are copies "
@@ -35,6 +64,7 @@ def _check_batch(case: Case, evidence: Evidence) -> Check:
         return Check("batch", "error", summary)
     when = "every step at which they were seen" if comparison.unseen_batches else "every step"
     summary = f"the same {', '.join(comparison.inputs)} at {when}"
+    summary += ", but for their padding" if comparison.batches else ""
     return Check("batch", "pass", summary, unseen_steps=tuple(comparison.unseen_batches))
 
 
@@ -62,20 +92,38 @@ def _without_outputs(evidence: Evidence, steps: list[int]) -> Evidence:
     return dataclasses.replace(evidence, comparison=dataclasses.replace(evidence.comparison, distances=distances))
 
 
+def _outputs_but_for(evidence: Evidence, batches: list[BatchDifference]) -> Check:
+    """Outputs are matched by their inputs, so those of other inputs cannot be compared."""
+    if not batches:
+        return _check_outputs(evidence)
+    outputs = _check_outputs(_without_outputs(evidence, [batch.step for batch in batches]))
+    return Check("outputs", "not_checked", _OTHER_FORM) if outputs.verdict == "not_checked" else outputs
+
+
+def _in_another_form(evidence: Evidence, differing: list[BatchDifference]) -> Check:
+    """For inputs that differ, and yet train alike. That shows something only where other data would not have."""
+    typical = caught_errors(evidence).nanmedian(1).values
+    for batch in differing:
+        if not typical[batch.step - 1] <= _SEES_OTHER_DATA:
+            why = "the gradient check is too blunt there to tell other padding from other data"
+            return Check("batch", "error", f"the batches differ at step {batch.step}, and {why}", too_blunt=True)
+    return Check("batch", "not_checked", _FORM_ONLY)
+
+
 def check_batch_and_outputs(case: Case, evidence: Evidence, loss: Check, gradients: Check) -> tuple[Check, Check]:
-    """A script's inputs may differ in form alone. That excuses only the steps at which they do, and only where the
-    gradients would have shown other data."""
-    differing = [batch.step for batch in evidence.comparison.batches]
+    """A script's inputs may differ in form alone: in their padding, in their packing, or in a way that is not known."""
+    batches = evidence.comparison.batches
+    same_rows = _steps_with_equal(case, lambda data: data.rows)
+    differing = [batch for batch in batches if batch.step not in same_rows]
+    if not differing:
+        return _check_batch(case, evidence, []), _outputs_but_for(evidence, batches)
+    first = differing[0]
     agree_before = min((check.divergence.step for check in (loss, gradients) if check.divergence), default=math.inf)
     may_excuse = case.has_script and case.level != "approximate" and gradients.verdict != "not_checked"
-    if not (may_excuse and differing and differing[0] < agree_before):
-        return _check_batch(case, evidence), _check_outputs(evidence)
-    outputs = _check_outputs(_without_outputs(evidence, differing))
-    if outputs.verdict == "not_checked":
-        outputs = Check("outputs", "not_checked", _FORM_ONLY)
-    typical = caught_errors(evidence).nanmedian(1).values
-    for step in differing:
-        if not typical[step - 1] <= _SEES_OTHER_DATA:
-            why = "the gradient check is too blunt there to tell other padding from other data"
-            return Check("batch", "error", f"the batches differ at step {step}, and {why}", too_blunt=True), outputs
-    return Check("batch", "not_checked", _FORM_ONLY), outputs
+    if may_excuse and first.step < agree_before:
+        return _in_another_form(evidence, differing), _outputs_but_for(evidence, batches)
+    repacked = first.rows[0] != first.rows[1] and first.step in _steps_with_equal(case, lambda data: data.tokens)
+    if repacked and first.step == agree_before:
+        return Check("batch", "not_checked", _REPACKED, {"repacked": True}), _outputs_but_for(evidence, batches)
+    padded = [batch for batch in batches if batch.step in same_rows]
+    return _check_batch(case, evidence, differing), _outputs_but_for(evidence, padded)

@@ -5,6 +5,14 @@ from collections.abc import Sequence
 
 from orchestrator.checks.diagnosis.explain import first_difference
 from orchestrator.checks.effect import not_checked, reason_of_a_pass
+from orchestrator.checks.stand_ins import (
+    DROPOUT_OFF,
+    REPLAY,
+    following_the_stand_in,
+    stand_in,
+    with_dropout_off,
+    with_replay,
+)
 from orchestrator.checks.verdict import Check, FollowUpResult, Judgement
 from orchestrator.config.schema import Controls
 
@@ -43,11 +51,21 @@ def next_follow_up(
     asked: Judgement, done: Sequence[FollowUpResult], controls: Controls, *, steps: int, low_precision: bool
 ) -> list[tuple[str, ...]]:
     """The follow-ups that would serve next, the best first. Nothing if the verdict is as sharp as it can be."""
+    if standing_in := stand_in(done):
+        later = following_the_stand_in(done)
+        own = next_follow_up(standing_in.judgement, later, controls, steps=steps, low_precision=low_precision)
+        return [(*DROPOUT_OFF, *one) for one in own]
+    if asked.unshared == "dropout":
+        return [DROPOUT_OFF]
+    if done and done[0].controls == REPLAY:
+        return []
     if not _has_a_verdict(asked):
         return []
     wanted = _sharper(asked, done, controls, steps, low_precision)
     if asked.chance:  # a twin cannot settle that, since it also lacks any fault of low precision
         wanted.append(REWIND)
+    if asked.unshared == "batches" and not done:
+        wanted.insert(0, REPLAY)
     tried = {result.controls for result in done}
     return [one for one in dict.fromkeys(wanted) if one not in tried]
 
@@ -129,6 +147,11 @@ def _agreed(asked: Judgement, results: list[FollowUpResult], low_precision: Chec
 
 def with_follow_ups(asked: Judgement, done: Sequence[FollowUpResult], low_precision: Check | None) -> Judgement:
     """A pair fails if any of its follow-ups does, and its sensitivity is the sharpest that they reached."""
+    if standing_in := stand_in(done):
+        judgement = with_follow_ups(standing_in.judgement, following_the_stand_in(done), low_precision)
+        return dataclasses.replace(with_dropout_off(judgement), follow_ups=tuple(done))
+    if done and done[0].controls == REPLAY:
+        return dataclasses.replace(with_replay(asked, done[0].judgement), follow_ups=tuple(done))
     twin = next((result.judgement for result in done if result.controls == FP32), asked)
     results = [_without_artefact(result, twin if result.controls == BOTH else asked) for result in done]
     judgement = _failure(asked, results, low_precision) or _agreed(asked, results, low_precision)

@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from orchestrator.checks import batches, completeness, effect, restarts, scripts, tensors, zero
+from orchestrator.checks import batches, completeness, effect, replayed, restarts, scripts, tensors, zero
 from orchestrator.checks.case import Case
 from orchestrator.checks.copies import check_copies
 from orchestrator.checks.diagnosis.explain import explain
+from orchestrator.checks.dropout import check_dropout
 from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
 from orchestrator.checks.logged import check_grad_norm, check_loss
@@ -15,6 +16,7 @@ from orchestrator.checks.numeric.noise import unrepeatable
 from orchestrator.checks.obstacles import with_obstacles
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature, unproven_keys
+from orchestrator.checks.randomness import other_draws
 from orchestrator.checks.replicas import check_replicas
 from orchestrator.checks.saved_files import check_saved_files
 from orchestrator.checks.script_state import check_script_state
@@ -42,6 +44,8 @@ def _obstacle(case: Case, proofs: list[Check]) -> str | None:
     for proof in proofs:
         if proof.verdict != "pass":
             return f"{proof.summary[0].upper()}{proof.summary[1:]}."
+    if problem := replayed.not_replayed(case.candidate):
+        return problem
     if unrepeated := unrepeatable(case.samples, case.unit):
         mend = "Seed torch, random and numpy in the script, as transformers.set_seed does"
         weights = ", or set copy_weights=true" if unrepeated.in_weights else ""
@@ -66,6 +70,7 @@ def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
     gradients = tensors.check_parameters("gradients", evidence, "gradient", "gradient")
     checks = [
         tensors.check_weights(evidence),
+        *replayed.check_own_data(case.baseline, case.candidate, evidence),
         *batches.check_batch_and_outputs(case, evidence, loss, gradients),
         check_replicas(evidence),
         gradients,
@@ -95,7 +100,7 @@ def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
         checks += [Check(name, "not_checked", "the probe was off") for name in _PROBED]
     runs = case.baseline, case.candidate
     others = completeness.check_steps(*runs), check_memory_saving(*runs, case.settings.memory_saving)
-    return [*checks, *filter(None, others)]
+    return [*checks, *filter(None, others), *check_dropout(*runs)]
 
 
 def _failed(case: Case, checks: list[Check]) -> Judgement | None:
@@ -103,12 +108,15 @@ def _failed(case: Case, checks: list[Check]) -> Judgement | None:
         return None  # tensors that were not matched explain any difference in the others
     if divergences := [check.divergence for check in checks if check.divergence]:
         first = restarts.first_cause(min(divergences, key=lambda divergence: divergence.order), checks)
-        if excuse := scripts.excuse(first, case.baseline, case.candidate, checks):
+        if excuse := scripts.excuse(first, case.baseline, case.candidate):
             return Judgement("error", excuse)
+        if unmatched := other_draws(first, case.baseline, case.candidate, checks):
+            return unmatched
         found = explain(case, first, checks)
-        return Judgement(
+        failed = Judgement(
             "fail", found.reason, first_divergence=first, diagnosis=found.diagnosis, likely_causes=found.likely_causes
         )
+        return dataclasses.replace(failed, unshared="batches") if replayed.may_help(case, first, checks) else failed
     for check in checks:
         if check.verdict == "fail":  # outside the steps of training
             reason = f"The {check.name} check failed: {check.summary}."
@@ -162,6 +170,7 @@ def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judge
         unproven += completeness.unobserved_tensors(evidence.comparison)
         unproven += [name for check in checks for name in check.unproven]
         unproven += restarts.steps_left_out(case.baseline, case.candidate)
+        unproven += replayed.unproven_by_replay(case.candidate)
     problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(case.baseline, case.candidate, checks)
     judgement = Judgement(
         "error" if problem else "pass",
@@ -197,6 +206,8 @@ def judge(case: Case) -> Judgement:
     else:
         judgement = _agreed(case, evidence, checks)
     notes = [*scripts.notes(*runs), *restarts.alignment_notes(*runs), *zero.notes(*runs)]
+    if any(run.lost_its_dropout for run in runs):
+        notes.append("twinrun turned the script's dropout off on both sides")
     if evidence and (tie := evidence.tie):
         notes.append(
             f"{tie.router} broke a routing tie the other way at step {tie.step}; "

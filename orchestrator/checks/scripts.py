@@ -2,11 +2,10 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
-from orchestrator.checks import restarts
 from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.observed import UNNAMED_CHECKPOINT, CheckpointFacts, Observed
@@ -60,37 +59,13 @@ def outputs_were_seen(checks: list[Check]) -> bool:
     return any(check.name == "outputs" and check.verdict != "not_checked" for check in checks)
 
 
-def _draw_apart(baseline: Run, candidate: Run, digest: Callable[[Observed], int | None]) -> bool:
-    """Whether both sides drew random numbers, and not the same ones."""
-    ours, theirs = (set(map(digest, run.observed)) - {None} for run in (baseline, candidate))
-    return bool(ours and theirs and ours != theirs)
-
-
-def excuse(first: Divergence, baseline: Run, candidate: Run, checks: list[Check]) -> str | None:
+def excuse(first: Divergence, baseline: Run, candidate: Run) -> str | None:
     """Why this difference would be there even if the feature were right."""
     skipped = [[step for step in run.skipped_before if step <= first.step] for run in (baseline, candidate)]
     if skipped[0] != skipped[1]:
         return (
             f"The gradient scaler skipped {len(skipped[0])} of the baseline's batches and {len(skipped[1])} of the "
             f"candidate's by step {first.step}, so the runs cannot be compared. Start it from a lower scale."
-        )
-    if not (baseline.is_script or candidate.is_script):
-        return None
-    if restarts.resumed_alone(baseline, candidate, before=first.step):
-        return None  # until then they drew alike, so it is the resuming that lost the random state
-    other_batches = first.quantity == "batch" and batches_have_one_size(checks)
-    if other_batches and _draw_apart(baseline, candidate, lambda rank: rank.random_batches):
-        return (
-            f"The batches differ from step {first.step}, and the script draws other random numbers for them on each "
-            "side, as noise, masking or shuffling do. Draw them for the whole batch from one seed, and then split it."
-        )
-    # Numbers that no module drew may have been drawn after the model's output.
-    may_show_later = not outputs_were_seen(checks) or not baseline.first_rank.first_random_module
-    spoiled = ("forward", "loss", "gradient") if may_show_later else ("forward",)
-    if first.quantity in spoiled and _draw_apart(baseline, candidate, lambda rank: rank.random_draws):
-        return (
-            f"The forward pass draws random numbers, first in {baseline.first_random_draw}, and these two sides cannot "
-            "draw the same ones. Turn dropout and other noise off in the script, or give both sides one layout."
         )
     return None
 

@@ -107,6 +107,8 @@ class Judgement:
     # What kept it from being sharp, so far as a follow-up could remove that. With an `error`, nothing else is wrong.
     obstacles: frozenset[Obstacle] = frozenset()
     chance: Obstacle | None = None  # for a `fail`: what could explain all of it, in runs that are both correct
+    # What the sides must be made to share before the rest of their training can be compared.
+    unshared: Literal["dropout", "batches"] | None = None
     sharp_steps: frozenset[int] = field(default=frozenset(), compare=False, repr=False)  # at which the runs agreed
     follow_ups: tuple["FollowUpResult", ...] = ()
     maps: tuple[ErrorMap, ...] = field(default=(), compare=False, repr=False)

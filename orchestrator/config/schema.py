@@ -153,10 +153,12 @@ def changed_keys(section: Section, group: type) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Controls(Section):
-    """What twinrun may impose on both sides in a follow-up. `auto` does so for a pair that needs it."""
+    """What twinrun may impose on both sides. `auto` does so for a pair that needs it."""
 
+    dropout_off: Annotated[Literal["auto", True, False], AnyCase] = "auto"
     fp32: Annotated[Literal["auto", True, False], AnyCase] = "auto"
     rewind: Annotated[Literal["auto", True, False], AnyCase] = "auto"
+    replay: Annotated[Literal["auto", True, False], AnyCase] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

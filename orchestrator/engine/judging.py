@@ -17,6 +17,7 @@ from orchestrator.checks.judge import judge, judge_without_noise
 from orchestrator.checks.low_precision import check_low_precision
 from orchestrator.checks.numeric.noise import Sample, measure_noise
 from orchestrator.checks.scripts import resumed_unasked
+from orchestrator.checks.stand_ins import DROPOUT_OFF
 from orchestrator.checks.verdict import Check, FollowUpResult, Judgement
 from orchestrator.config.schema import Bounds, Checks
 from orchestrator.engine.late_runs import make_late
@@ -220,6 +221,8 @@ class Judging:
             self._done[pair.name].append(FollowUpResult(follow_up.controls, Judgement("skipped", follow_up.refusal)))
         if not (follow_up and follow_up.runs):
             return None
+        if follow_up.controls == DROPOUT_OFF:  # which is judged in the pair's place
+            return _Question(pair, follow_up.runs, pair.checks, follow_up.controls)
         # What the pair promises beyond equal numbers is not asked of it under a control.
         checks = dataclasses.replace(pair.checks, memory_saving=Bounds())
         if self._asked[pair.name].verdict != "fail":
@@ -252,10 +255,12 @@ class Judging:
         return list(dict.fromkeys(needed))
 
     def _low_precision(self, pair: Pair) -> Check | None:
+        planned = {one.controls: one.runs for one in pair.follow_ups}
         for result in self._done[pair.name]:
             if "fp32" in result.controls and result.judgement.verdict == "pass":
                 twins = (self._outcomes[folder].run for folder in result.folders)
-                return check_low_precision(self._case(pair, pair.runs, pair.checks), *twins)
+                low = planned[DROPOUT_OFF] if DROPOUT_OFF[0] in result.controls else None
+                return check_low_precision(self._case(pair, low or pair.runs, pair.checks), *twins)
         return None
 
     def _final(self, pair: Pair, review: Review | None) -> Judgement:

@@ -19,6 +19,7 @@ from orchestrator.record.run import BadRecord, Run, Segment, open_run, seal
 
 FORMAT_VERSION = 1
 SUFFIX = ".golden"
+DROPOUT_OFF = "controls.dropout_off"
 _HEADER = "golden.json"
 _BUCKETS = {"module": 8, "routing": 8}  # which only explain a verdict
 _DECIDING_BUCKETS = 32
@@ -38,6 +39,11 @@ def golden_config(settings: dict[str, Any]) -> dict[str, Any]:
     """The environment is no part of it: a golden is there to show what another one changes."""
     found = {key: value for key, value in described(settings).items() if key != "python" and not key.startswith("env.")}
     return json.loads(json.dumps(found))
+
+
+def golden_config_of(run: Run) -> dict[str, Any]:
+    """Whether a script has dropout to turn off is known only once it has run."""
+    return golden_config(run.settings) | ({DROPOUT_OFF: True} if run.lost_its_dropout else {})
 
 
 def read_goldens(folder: Path) -> list[GoldenFile]:
@@ -99,7 +105,7 @@ def save_golden(path: Path, run: Run, facts: dict[str, Any]) -> None:
         folder = Path(temporary)
         _copy_small(run, folder)
         files.write_json(
-            folder / _HEADER, {"format_version": FORMAT_VERSION, "config": golden_config(run.settings), "facts": facts}
+            folder / _HEADER, {"format_version": FORMAT_VERSION, "config": golden_config_of(run), "facts": facts}
         )
         for file in sorted(file for file in folder.rglob("*") if file.is_file()):
             archive.write(file, file.relative_to(folder))

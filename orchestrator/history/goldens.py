@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.checks.verdict import Check, Judgement, with_checks
 from orchestrator.errors import UsageError
-from orchestrator.history.golden_file import SUFFIX, GoldenFile, golden_config, read_goldens, save_golden, unpack
+from orchestrator.history.golden_file import (
+    DROPOUT_OFF,
+    SUFFIX,
+    GoldenFile,
+    golden_config,
+    golden_config_of,
+    read_goldens,
+    save_golden,
+    unpack,
+)
 from orchestrator.history.trend import what_changed
 from orchestrator.paths import file_name
 from orchestrator.plan.spec import Pair, Plan
@@ -35,6 +44,11 @@ class Goldens:
     def _of(self, config: dict[str, Any]) -> GoldenFile | None:
         return next((golden for golden in self._files if golden.config == config), None)
 
+    def _possible(self, pair: Pair) -> list[GoldenFile]:
+        """Those that may turn out to be of this pair's baseline."""
+        config = golden_config(pair.baseline.spec.settings)
+        return list(filter(None, map(self._of, (config, config | {DROPOUT_OFF: True}))))
+
     def _named(self, pair: Pair) -> Path:
         name = pair.name if pair.group else f"{self._plan.name}_{pair.name}"
         return self._folder / f"{file_name(name)}{SUFFIX}"
@@ -56,19 +70,19 @@ class Goldens:
             if not pair.checks.probe:
                 raise UsageError("A golden is the probe's record, so golden.dir needs checks.probe=true.")
             config = golden_config(pair.baseline.spec.settings)
-            if not (self._updates or self._of(config)):
+            if not (self._updates or self._possible(pair)):
                 raise UsageError(f"{self._lack(pair, config)}. To save one, add golden.update=true.")
 
     def copy_into(self, launch: Path) -> None:
         if self._updates:
             return
         for pair in self._plan.pairs:
-            if golden := self._of(golden_config(pair.baseline.spec.settings)):
+            for golden in self._possible(pair):
                 files.write_bytes(launch / _COPIES / golden.path.name, golden.path.read_bytes())
 
     def _save(self, pair: Pair, baseline: Run, facts: dict[str, Any]) -> Check:
         """Saves the baseline over the golden of its config. One of another config may be another job's, and stays."""
-        config = golden_config(baseline.settings)
+        config = golden_config_of(baseline)
         replaced = self._of(config)
         path = replaced.path if replaced else self._free_path(pair)
         save_golden(path, baseline, facts)
@@ -78,7 +92,7 @@ class Goldens:
     def _check(self, pair: Pair, baseline: Run, noise: Callable[[], list["Sample"]]) -> Check:
         from orchestrator.history.golden_check import check_golden  # imports torch
 
-        config, facts = golden_config(baseline.settings), self._plan.metadata.code | baseline.environment
+        config, facts = golden_config_of(baseline), self._plan.metadata.code | baseline.environment
         try:
             if self._saves:
                 return self._save(pair, baseline, facts)

@@ -19,6 +19,7 @@ from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
 from orchestrator.plan import differences
 from orchestrator.plan.cuda_shapes import cuda_impossibilities, default_seq_len
+from orchestrator.plan.dropout import dropout_notes, keeps_dropout
 from orchestrator.plan.follow_ups import plan_follow_ups
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
@@ -86,6 +87,7 @@ class _Planner:
                 threads=point.config.launcher.threads,
                 nodes=self._placement.nodes(side.parallelism.world_size, device),
                 script=inputs.script,
+                dropout_off=side.is_script and not dropout,
                 may_cache=not side.is_script if point.config.cache is None else point.config.cache,
                 previous=spec,
                 stop_after=stop_after,
@@ -109,13 +111,9 @@ class _Planner:
         if device == "cuda" and unset and (length := default_seq_len([inputs.side for inputs in sides])):
             sides = [self._reader.read(_with_seq_len(side, length), stated) for side, stated in asked]
             notes.append(f"train.seq_len={length} on both sides, a length that context parallelism can run on CUDA")
-        dropout = differences.draw_same_masks(sides[0].side, sides[1].side)
-        if not dropout and (fields := sides[0].model.dropout | sides[1].model.dropout):
-            if sides[0].model.dropout != sides[1].model.dropout:
-                raise Refusal(
-                    "skipped", "The sides differ in dropout, and cannot draw the same masks. Give both one layout."
-                )
-            notes.append(f"dropout is off ({', '.join(fields)}): these two sides cannot draw the same masks")
+        dropout = keeps_dropout(point.config.controls, *sides)
+        if not dropout:
+            notes += dropout_notes(point.config.controls, *sides)
         ours, theirs = (self._spec(point, inputs, device, dropout=dropout) for inputs in sides)
         if any(spec.side.recipe.resume_args for spec in (ours, theirs)) and not (ours.previous or theirs.previous):
             raise Refusal("skipped", "recipe.resume_args needs a side that resumes: candidate.checkpoint.at=[2].")
@@ -126,6 +124,10 @@ class _Planner:
             if ours.previous or theirs.previous:
                 raise Refusal("skipped", "copy_weights cannot be combined with checkpoint.at.")
             ours = dataclasses.replace(ours, saves_weights=True)
+        if point.config.controls.replay is True:
+            if ours.previous or theirs.previous or not ours.probe:
+                raise Refusal("skipped", "controls.replay=true needs the probe, and no checkpoint.at.")
+            ours = dataclasses.replace(ours, saves_batches=True)
         notes += dict.fromkeys(note for inputs in sides for note in inputs.notes)
         notes += _script_notes(ours, theirs)
         if reason := self._placement.misfit(ours, theirs, point.config.estimate):

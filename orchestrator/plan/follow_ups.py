@@ -1,9 +1,10 @@
-"""Plans the pairs that may have to follow a pair: its twin in fp32, and either with the weights put back."""
+"""Plans the pairs that may have to follow a pair: in fp32, rewound, with dropout off, or with replayed batches."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 from orchestrator.config.schema import Estimating
@@ -57,12 +58,26 @@ def _may_use_low_precision(spec: RunSpec) -> bool:
     return spec.side.train.precision != "fp32" or not spec.recorded.was_asked("train.precision")
 
 
-def plan_follow_ups(pair: Pair, runs: Runs, placement: Placement, estimate: Estimating) -> tuple[FollowUp, ...]:
-    if pair.level == "exact" or not pair.checks.probe:
-        return ()
-    asked = pair.baseline.spec, dataclasses.replace(pair.candidate.spec, weights_from=None)
+def _may_read_other_batches(pair: Pair) -> bool:
+    """A recipe's order is twinrun's own, whatever the layout. The loop counts its labels apart from its batches."""
+    ours, theirs = pair.baseline.spec, pair.candidate.spec
+    if ours.previous or theirs.previous:
+        return False
+    if ours.side.is_script or theirs.side.is_script:
+        return True
+    other_code = "recipe.path" in pair.differences or "python" in pair.differences
+    return other_code and ours.side.recipe.name == theirs.side.recipe.name == "trainer"
 
-    def planned(controls: tuple[str, ...], ours: RunSpec, theirs: RunSpec) -> FollowUp:
+
+@dataclass(frozen=True)
+class _FollowUps:
+    pair: Pair
+    runs: Runs
+    placement: Placement
+    estimate: Estimating
+
+    def planned(self, controls: tuple[str, ...], ours: RunSpec, theirs: RunSpec) -> FollowUp:
+        pair = self.pair
         if "rewind" in controls:
             anchors = sorted({*ours.side.checkpoint.at, *theirs.side.checkpoint.at})
             rewound = functools.partial(dataclasses.replace, rewind=Rewind(_REWIND_EVERY[pair.level], anchors))
@@ -70,16 +85,36 @@ def plan_follow_ups(pair: Pair, runs: Runs, placement: Placement, estimate: Esti
         # The pair as asked has shown that the baseline repeats itself. On a GPU a repeat is a part of the noise.
         roundings = pair.checks.noise.runs if pair.level == "rounding" else 0
         noise = noise_kinds(ours, repeat=ours.device == "cuda" and roundings > 0, roundings=roundings)
-        return FollowUp(controls, runs.of_pair(pair.name, ours, theirs, noise, f".{'-'.join(controls)}"))
+        return FollowUp(controls, self.runs.of_pair(pair.name, ours, theirs, noise, f".{'-'.join(controls)}"))
 
-    found = []
-    if pair.level == "rounding" and pair.controls.fp32 and any(map(_may_use_low_precision, asked)):
-        ours, theirs = (spec.in_each_segment(_in_fp32) for spec in asked)
-        if refusal := next(_obstacles_to_a_twin(ours, theirs, placement, estimate), None):
-            found.append(FollowUp(("fp32",), None, refusal))
-        else:
-            found.append(planned(("fp32",), ours, theirs))
-            found += [planned(("fp32", "rewind"), ours, theirs)] if pair.controls.rewind else []
-    if pair.controls.rewind:
-        found.append(planned(("rewind",), *asked))
-    return tuple(found)
+    def sharper(self, under: tuple[str, ...], *sides: RunSpec) -> Iterator[FollowUp]:
+        """`under` names the controls that these sides have already."""
+        level, controls = self.pair.level, self.pair.controls
+        if level == "rounding" and controls.fp32 and any(map(_may_use_low_precision, sides)):
+            ours, theirs = (spec.in_each_segment(_in_fp32) for spec in sides)
+            if refusal := next(_obstacles_to_a_twin(ours, theirs, self.placement, self.estimate), None):
+                yield FollowUp((*under, "fp32"), None, refusal)
+            else:
+                yield self.planned((*under, "fp32"), ours, theirs)
+                if controls.rewind:
+                    yield self.planned((*under, "fp32", "rewind"), ours, theirs)
+        if level != "exact" and controls.rewind:
+            yield self.planned((*under, "rewind"), *sides)
+
+    def all(self) -> Iterator[FollowUp]:
+        pair = self.pair
+        ours = pair.baseline.spec
+        theirs = dataclasses.replace(pair.candidate.spec, weights_from=None, batches_from=None)
+        yield from self.sharper((), ours, theirs)
+        if pair.controls.replay == "auto" and _may_read_other_batches(pair):
+            yield self.planned(("replay",), dataclasses.replace(ours, saves_batches=True), theirs)
+        scripts = ours.side.is_script and theirs.side.is_script
+        if pair.controls.dropout_off == "auto" and scripts and not ours.dropout_off:
+            turned_off = functools.partial(dataclasses.replace, dropout_off=True)
+            sides = ours.in_each_segment(turned_off), theirs.in_each_segment(turned_off)
+            yield self.planned(("dropout_off",), *sides)
+            yield from self.sharper(("dropout_off",), *sides)
+
+
+def plan_follow_ups(pair: Pair, runs: Runs, placement: Placement, estimate: Estimating) -> tuple[FollowUp, ...]:
+    return tuple(_FollowUps(pair, runs, placement, estimate).all()) if pair.checks.probe else ()

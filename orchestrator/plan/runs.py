@@ -20,9 +20,12 @@ def noise_kinds(baseline: RunSpec, *, repeat: bool, roundings: int) -> list[Nois
 
 
 def _starting_from(baseline: PlannedRun, spec: RunSpec) -> tuple[RunSpec, PlannedRun | None]:
-    if not baseline.spec.saves_weights:
-        return spec, None
-    return dataclasses.replace(spec, saves_weights=False, weights_from=baseline.spec.identity), baseline
+    """The run that is given what the baseline saves for others, and the run that it must then wait for."""
+    if baseline.spec.saves_weights:
+        spec = dataclasses.replace(spec, saves_weights=False, weights_from=baseline.spec.identity)
+    if baseline.spec.saves_batches:
+        spec = dataclasses.replace(spec, saves_batches=False, batches_from=baseline.spec.identity)
+    return spec, baseline if spec.follows_baseline else None
 
 
 class Runs:

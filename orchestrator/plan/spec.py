@@ -67,9 +67,12 @@ class RunSpec:
     list_imports: bool = False  # to prove that two environments differ
     strict_kernels: bool = False  # on CUDA, only those that are deterministic
     force_fp32: bool = False  # whatever the script asks for
+    dropout_off: bool = False  # in a script. A recipe's is turned off in its model's config
     rewind: Rewind | None = None
     saves_weights: bool = False
     weights_from: str | None = None  # the identity of the run whose initial weights this one is given
+    saves_batches: bool = False
+    batches_from: str | None = None  # the identity of the run whose batches this one is given
     noise: NoiseKind | None = None
     # A side that stops and resumes is a chain of runs. The record of the last covers them all.
     previous: "RunSpec | None" = None
@@ -99,8 +102,13 @@ class RunSpec:
 
     @property
     def cached(self) -> bool:
-        """The cache holds no checkpoints or weights."""
-        return self.may_cache and not (self.stop_after or self.saves_weights or self.weights_from)
+        """The cache holds no checkpoints, weights or batches."""
+        hands_on = self.stop_after or self.saves_weights or self.saves_batches
+        return self.may_cache and not (hands_on or self.follows_baseline)
+
+    @property
+    def follows_baseline(self) -> bool:
+        return bool(self.weights_from or self.batches_from)
 
     def takes(self, placeholder: str) -> bool:
         return not self.side.is_script or any(f"{{{placeholder}}}" in word for word in self.side.recipe.words)
@@ -142,6 +150,8 @@ class RunSpec:
             "stop_at": (self.stop_after or self.steps) if self.script else None,
             "start_weights": "save" if self.saves_weights else "load" if self.weights_from else None,
             "weights_from": self.weights_from,
+            "batches": "save" if self.saves_batches else "load" if self.batches_from else None,
+            "batches_from": self.batches_from,
             "list_imports": self.list_imports,
             "first_step": self.first_step,
             "last_step": self.last_step,
@@ -156,6 +166,7 @@ class RunSpec:
             "cpu_bridge": self.cpu_bridge,
             "strict_kernels": self.strict_kernels,
             "force_fp32": self.force_fp32,
+            "dropout_off": self.dropout_off,
             "rewind": dataclasses.asdict(self.rewind) if self.rewind else None,
             "probe": self.probe,
             "noise": dataclasses.asdict(self.noise) if self.noise else None,

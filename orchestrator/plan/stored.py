@@ -123,7 +123,7 @@ def load_plan(folder: Path, *, with_documents: bool = False) -> tuple[Plan, dict
         after = runs[run.after] if run.after else None
         runs[run.folder] = PlannedRun(
             run.folder,
-            dataclasses.replace(run.spec, previous=after.spec if after and not run.spec.weights_from else None),
+            dataclasses.replace(run.spec, previous=after.spec if after and not run.spec.follows_baseline else None),
             after,
         )
 

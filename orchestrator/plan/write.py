@@ -42,6 +42,7 @@ def write_run(run: PlannedRun, output: Path) -> None:
     places = {
         "previous_folder": after if spec.previous else None,
         "weights_folder": after if spec.weights_from else None,
+        "batches_folder": after if spec.batches_from else None,
     }
     files.write_json(folder / files.SPEC, spec.settings | places)
     files.write_bytes(folder / files.ACCELERATE_CONFIG, to_yaml(accelerate_config(spec, folder.absolute())).encode())

@@ -96,7 +96,7 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         logged = _since_step_one(before, *map(aligned.series, logged), steps=steps)
     losses, grad_norms = logged or (seen, [])
     audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
-    source = spec.previous_folder or spec.weights_folder
+    source = spec.earlier_folder
     known = opened.gather(folder, world_size, folder / source if source else None)
     known = known and not any(report["code_in_doubt"] for report in reports)
     return Run(

@@ -26,6 +26,7 @@ LOSS_FILE = f"{SCRATCH}/loss_file.json"
 SCRIPT_OUTPUT = "output"
 AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
 START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
+BATCHES = f"{SCRIPT_OUTPUT}/.batches"  # a baseline's, for the runs that replay them
 PROGRESS = f"{SCRATCH}/progress"
 OWN_PORT = f"{SCRATCH}/port"
 MERGE_STATE = f"{SCRATCH}/merged.safetensors"
@@ -69,6 +70,11 @@ def rank_copies(rank: int) -> str:
 def probe_step(step: int) -> str:
     """Step 0 holds the initial weights."""
     return f"{PROBE}/step{step:06d}.safetensors"
+
+
+def probe_rows(rank: int) -> str:
+    """Hashes of the rows that a rank read for itself, in a pair whose batches are replayed."""
+    return f"{PROBE}/rows{rank}.safetensors"
 
 
 def probe_state(moment: str, step: int) -> str:

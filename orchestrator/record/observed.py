@@ -44,6 +44,28 @@ class PipelineFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DropoutFacts:
+    """The dropout that a script asked for, and that twinrun turned off."""
+
+    settings: dict[str, float] = field(default_factory=dict)  # the modules' attributes that hold a rate
+    # By the step from which they hold, the rates that each module applied in one micro-batch.
+    calls: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+
+    def at_step(self, number: int) -> dict[str, list[float]]:
+        earlier = [step for step in self.calls if int(step) <= number]
+        return self.calls[max(earlier, key=int)] if earlier else {}
+
+
+@dataclass(kw_only=True)
+class DataFacts:
+    """How a script read its data. Each digest is of one step, is 0 where there is none, and adds up over ranks."""
+
+    rows: list[int] = field(default_factory=list)  # digests of the rows without their padding
+    tokens: list[int] = field(default_factory=list)  # digests of the tokens, in whatever rows
+    loader_passes: list[int] | None = None  # the steps at which a DataLoader began a pass; None if there is none
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointFacts:
     """Files outside the run's own folder."""
 
@@ -168,6 +190,9 @@ class OptionalFacts(OptionalModelFacts):
     group_timeouts: list[float] | None = None
     pipeline: PipelineFacts | None = None
     checkpoints: CheckpointFacts | None = None
+    data: DataFacts | None = None
+    dropout: DropoutFacts | None = None
+    first_draws: int | None = None  # as `random_draws`, for the first forward pass that drew any
     imported: dict[str, ImportedPackage] | None = None
     attention_kernels: list[str] | None = None
     tf32_allowed: list[str] | None = None  # the kinds of operation for which torch's flags allow it

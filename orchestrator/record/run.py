@@ -115,6 +115,16 @@ class Run:
         return self.spec.is_script
 
     @property
+    def is_compiled(self) -> bool:
+        return any(rank.compiled_graphs for rank in self.observed)
+
+    @property
+    def lost_its_dropout(self) -> bool:
+        """Whether twinrun turned off dropout that the script would have applied. A compiled graph hides its calls."""
+        asked = [rank.dropout for rank in self.observed if rank.dropout]
+        return any(facts.calls or (self.is_compiled and any(facts.settings.values())) for facts in asked)
+
+    @property
     def first_random_draw(self) -> str:
         return self.first_rank.first_random_module or "the script's own code"
 

@@ -54,14 +54,22 @@ class RecordedSpec:
     noise: NoiseKind | None
     strict_kernels: bool = False
     force_fp32: bool = False
+    dropout_off: bool = False
     rewind: Rewind | None = None
     previous_folder: str | None = None
     weights_folder: str | None = None
     chose_layout: bool = False  # whether the script started more ranks than the one that was planned
+    batches: Literal["save", "load"] | None = None
+    batches_folder: str | None = None
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "RecordedSpec":
         return from_json(cls, stored | {"script": stored.get("script") or ""})
+
+    @property
+    def earlier_folder(self) -> str | None:
+        """That of the run whose checkpoint, weights or batches this one is given."""
+        return self.previous_folder or self.weights_folder or self.batches_folder
 
     @property
     def is_script(self) -> bool:

@@ -6,14 +6,18 @@ from pathlib import Path
 import torch
 
 from orchestrator.record import files
+from orchestrator.record.observed import DropoutFacts
 from orchestrator.record.spec import RecordedSpec
+from orchestrator.worker.controls.dropout_off import DropoutOff
 from orchestrator.worker.controls.fp32 import force_fp32
 from orchestrator.worker.controls.kernels import control_kernels
 from orchestrator.worker.controls.perturbation import Perturbation
+from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.controls.rewind import Rewinder
 from orchestrator.worker.controls.smooth_kinks import smooth_kinks
 from orchestrator.worker.controls.start_weights import StartWeights
 from orchestrator.worker.cpu_bridge import install_bridge
+from orchestrator.worker.data import watch_data
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
@@ -85,5 +89,9 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tu
     observers.append(facts)
     observers.append(_Progress(folder / files.PROGRESS, spec.first_step, seat))
     tracker = Tracker(spec, facts, observers)
+    if spec.dropout_off:
+        facts.seen.dropout = DropoutFacts()
+        observers.insert(0, DropoutOff(facts.seen.dropout, tracker.running_module))
+    observers[:0] = watch_data(Share(spec, seat), planned_in, folder, facts, tracker.running_module)
     tracker.attach()
     return tracker, facts

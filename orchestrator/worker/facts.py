@@ -192,7 +192,7 @@ class Facts(Observer):
         seen.paths = {"python": sys.executable} | {name: library.__path__[0] for name, library in libraries.items()}
         seen.compiled_graphs, seen.inductor = compiled_graphs.graphs_compiled(), compiled_graphs.inductor_ran()
         seen.random_draws, seen.random_batches = draws.in_forward, draws.for_batches
-        seen.first_random_module = draws.first_module
+        seen.first_draws, seen.first_random_module = draws.in_first_forward, draws.first_module
         seen.loss_digest = zlib.crc32(repr(self.losses).encode())
         seen.changed_buffers = {
             name: now for name, now in self._buffers.items() if now != self._first_buffers.get(name)

@@ -20,12 +20,13 @@ class Draws:
     def __init__(self) -> None:
         self.device: torch.device | None = None  # the model's
         self.in_forward: int | None = None
+        self.in_first_forward: int | None = None  # the first that drew any
         self.for_batches: int | None = None
         self.first_module: str | None = None  # the first that drew any
         self._last: int | None = None
         self._forward_under_way = False
 
-    def _state(self) -> int:
+    def state(self) -> int:
         states = [torch.get_rng_state()]
         if gpu := gpu_in_use(self.device):
             states.append(torch.cuda.get_rng_state(gpu))
@@ -33,18 +34,19 @@ class Draws:
 
     def forward_begins(self) -> None:
         if not self._forward_under_way:
-            before, self._last, self._forward_under_way = self._last, self._state(), True
+            before, self._last, self._forward_under_way = self._last, self.state(), True
             if before is not None:
                 self.for_batches = _extended(self.for_batches, before, self._last)
 
     def backward_begins(self) -> None:
         if self._forward_under_way and self._last is not None:
-            before, self._last, self._forward_under_way = self._last, self._state(), False
+            before, self._last, self._forward_under_way = self._last, self.state(), False
             self.in_forward = _extended(self.in_forward, before, self._last)
+            self.in_first_forward = self.in_first_forward or self.in_forward
 
     @contextlib.contextmanager
     def watching(self, module: str) -> Iterator[None]:
-        before = self._state()
+        before = self.state()
         yield
-        if self._state() != before:
+        if self.state() != before:
             self.first_module = self.first_module or module or "the model"

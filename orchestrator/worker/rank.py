@@ -64,7 +64,7 @@ class Observation:
             child_processes.watch(self.descendant_ended)
             child_processes.hide_from_data_workers(FOLLOW_VARIABLE)
         if not self._lineage.is_descendant:  # last, so that it sees a call before other patches
-            earlier = [planned_in / name for name in (spec.previous_folder, spec.weights_folder) if name]
+            earlier = [planned_in / spec.earlier_folder] if spec.earlier_folder else []
             OpenedFiles(folder, self.seat.rank, [planned_in, *earlier]).watch()
 
     def report(self, *, stopped: bool) -> None:

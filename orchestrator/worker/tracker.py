@@ -81,6 +81,12 @@ class Tracker:
             after_step=self._after_optimizer,
         )
 
+    def running_module(self) -> str | None:
+        """The innermost module of the trained model that this thread is in; None outside it."""
+        if not (running := self._calls.running):
+            return None
+        return next(filter(None, reversed(running)), "")
+
     def finish(self) -> None:
         self._end_step(last=True)
         for observer in self._observers:

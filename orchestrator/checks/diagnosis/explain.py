@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.checks import zero
 from orchestrator.checks.case import Case
+from orchestrator.checks.diagnosis.data_order import why_other_batches
 from orchestrator.checks.restarts import resumed_alone
 from orchestrator.checks.scripts import batches_have_one_size, outputs_were_seen
 from orchestrator.checks.verdict import Check, Divergence
@@ -64,21 +65,30 @@ def _after_resuming(first: Divergence, case: Case) -> Iterator[str]:
         yield "look at what else the checkpoint must hold, such as the state of the learning rate's schedule"
 
 
-def _advice(quantity: str, case: Case, checks: list[Check]) -> Iterator[str]:
+def _is_split_further(case: Case) -> bool:
+    ours, theirs = (run.spec.side.parallelism.data_ranks for run in (case.baseline, case.candidate))
+    return theirs != ours
+
+
+def _advice(first: Divergence, case: Case, checks: list[Check]) -> Iterator[str]:
+    quantity = first.quantity
     if quantity == "loss" and outputs_were_seen(checks):
         yield "the model's outputs agree, so look at how the loss is normalised and how the labels are aligned"
+    if quantity == "batch" and batches_have_one_size(checks):
+        yield from why_other_batches(case.baseline, case.candidate, first.step)
     if not case.has_script:
         return
+    if any(check.details.get("repacked") for check in checks) and quantity in ("forward", "loss", "gradient"):
+        yield (
+            "the same tokens are packed into other rows, so look at whether attention crosses from one document to "
+            "the next, and whether positions and labels begin again with each"
+        )
     if [check.name for check in checks if check.divergence] == ["loss"] and case.candidate.logged:
         yield "the gradients agree, so look at what the script logs: it may be one rank's own loss"
     if quantity == "weights":
         yield "seed the script alike on every rank, or give the candidate the baseline's weights with copy_weights=true"
-    if quantity == "batch" and batches_have_one_size(checks):
-        yield (
-            "a shuffled order must not depend on the number of ranks: give the DataLoader a seeded generator, or "
-            "accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
-        )
-    elif quantity == "batch" and not case.candidate.spec.takes("micro_batch"):
+    other_size = any(check.name == "batch" and check.details.get("same_total") is False for check in checks)
+    if quantity == "batch" and other_size and _is_split_further(case) and not case.candidate.spec.takes("micro_batch"):
         yield "if the script takes a batch size for each rank, give it {micro_batch} in recipe.args"
 
 
@@ -106,5 +116,5 @@ def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
     causes = tuple(f"likely cause: {guess}" for guess in guesses)
     reason = first_difference(first, findings[0])
     return Explanation(
-        reason, (*findings, *causes, *_after_resuming(first, case), *_advice(quantity, case, checks)), causes
+        reason, (*findings, *causes, *_after_resuming(first, case), *_advice(first, case, checks)), causes
     )

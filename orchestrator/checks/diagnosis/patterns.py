@@ -53,14 +53,18 @@ def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: tor
     return factor if explained[among].all() and abs(factor - 1) > 2 * RESOLUTION else None
 
 
+def ranks_read_alike(batch: BatchDifference, candidate: RecordedSpec) -> bool:
+    ranks = candidate.side.parallelism.data_ranks
+    return ranks > 1 and batch.rows[1] * ranks == batch.rows[0]
+
+
 def batch_findings(batch: BatchDifference, candidate: RecordedSpec) -> Iterator[str]:
     where = f" in {', '.join(batch.inputs)}" if batch.inputs else ""
     ours, theirs = batch.rows
     sizes = f": the global batch has {theirs} distinct rows against the baseline's {ours}" if ours != theirs else ""
     yield f"the batches differ from step {batch.step}{where}{sizes}"
-    ranks = candidate.side.parallelism.data_ranks
-    if ranks > 1 and theirs * ranks == ours:
-        yield f"its {ranks} ranks read the same data"
+    if ranks_read_alike(batch, candidate):
+        yield f"its {candidate.side.parallelism.data_ranks} ranks read the same data"
     else:
         yield f"of the baseline's {ours} rows, {batch.shared_rows} are among the candidate's"
 

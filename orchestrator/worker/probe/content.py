@@ -1,0 +1,67 @@
+"""Digests of a step's data that do not depend on its padding, or on how it was packed into rows."""
+
+import torch
+
+from orchestrator.record.observed import DataFacts
+from orchestrator.worker.observer import Observer
+from orchestrator.worker.patches.module_calls import unrecorded
+from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.sketch import mix
+from orchestrator.worker.steps import StepTally
+
+_IGNORED = -100
+_SMALL = 36  # bits dropped from each term, so that the ranks' sum can be divided by the number of copies
+
+
+def _is_tokens(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 2 and not tensor.is_floating_point()
+
+
+def _real(name: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Which of an input's tokens are no padding. Zeros are left out too, since many scripts pad with them."""
+    tokens, mask, labels = inputs[name], inputs.get("attention_mask"), inputs.get("labels")
+    real = (tokens != 0) & (tokens.long() != _IGNORED)
+    if name.startswith("decoder") and labels is not None and labels.shape == tokens.shape:
+        return real & ((labels != _IGNORED).flip(1).cumsum(1).flip(1) > 0)
+    if "label" not in name and mask is not None and mask.shape == tokens.shape:
+        return real & (mask != 0)
+    return real
+
+
+def _row_hashes(name: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    tensor = inputs[name].detach()
+    values = tensor.reshape(len(tensor), -1)
+    bits = (values.float() + 0.0).view(torch.int32) if values.is_floating_point() else values
+    terms = mix(mix(bits.long()) + torch.arange(values.shape[1], device=values.device))
+    return (terms * (_real(name, inputs) if _is_tokens(tensor) else values != 0)).sum(1)
+
+
+def _digests(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    name, main = next(iter(inputs.items()))
+    rows = torch.zeros(len(main), dtype=torch.int64, device=main.device)
+    for other in inputs:
+        rows = mix(rows + _row_hashes(other, inputs).to(main.device))
+    tokens = (mix(main.long()) >> _SMALL) * _real(name, inputs) if _is_tokens(main) else rows[:0]
+    return torch.stack([(rows >> _SMALL).sum(), tokens.sum()])
+
+
+class Content(Observer):
+    def __init__(self, facts: DataFacts) -> None:
+        self._facts = facts
+        self._in_step: list[torch.Tensor] = []
+        self._whole_rows = True
+
+    def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+        self._whole_rows &= sequence is None
+        if self._whole_rows and any(map(_is_tokens, inputs.values())):
+            with torch.no_grad(), unrecorded():
+                self._in_step.append(_digests(inputs))
+
+    def step_skipped(self, number: int) -> None:
+        self._in_step = []
+
+    def step_ended(self, step: StepTally, *, last: bool) -> None:
+        rows, tokens = torch.stack(self._in_step).sum(0).tolist() if self._in_step else (0, 0)
+        self._facts.rows.append(rows)
+        self._facts.tokens.append(tokens)
+        self._in_step = []
