@@ -1,9 +1,9 @@
-"""Causal language modelling as a plain loop, which composes dp_replicate x dp_shard x tp x cp."""
+"""Causal language modelling as a plain loop, which composes pp x dp_replicate x dp_shard x tp x cp."""
 
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import features
 import loop_checkpoint
@@ -21,6 +21,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import context_parallel, implicit_replication
 from transformers import get_linear_schedule_with_warmup
 
+if TYPE_CHECKING:
+    from loop_pipeline import Pipeline
+
 
 class Loop:
     def __init__(self, job: Job) -> None:
@@ -32,6 +35,7 @@ class Loop:
         self.rows, self.position = build_rows(self.settings, job.folder), 0
         self._rows_at = functools.lru_cache(maxsize=1)(self._read_rows)
         self._syncing = True
+        self.pipeline: Pipeline | None = None
         self.model = self._build_model()
         self.optimizers = self._build_optimizers()
         self.schedulers = [
@@ -48,6 +52,10 @@ class Loop:
         """None for plain replicas, which therefore run on an accelerate that has no meshes."""
         if self.state.num_processes == self.layout["dp_replicate"]:
             return None
+        if self.layout["pp"] > 1:
+            from loop_pipeline import pipeline_mesh
+
+            return pipeline_mesh(self.layout, self.device)
         if self.layout["dp_replicate"] > 1 and self.layout["dp_shard"] == 1:  # with tp, which accelerate 1.15 refuses
             sizes = self.layout["dp_replicate"], self.layout["tp"]
             return init_device_mesh(self.device.type, sizes, mesh_dim_names=("dp_replicate", "tp"))
@@ -56,21 +64,34 @@ class Loop:
         return ParallelismConfig().build_device_mesh(self.device.type)
 
     def _build_model(self) -> Any:
-        sharded = self.layout["dp_shard"] * self.layout["cp"] * self.layout["tp"] > 1
+        sharded = self.layout["dp_shard"] * self.layout["cp"] * self.layout["tp"] * self.layout["pp"] > 1
         fill_later = self.settings["model"]["folder"] and sharded and self.settings["side"]["fsdp"]["version"] != 1
         model = empty_model(self.settings) if fill_later else load_model(self.settings)
         weights = mapped_weights(self.settings, model) if fill_later else None
         self.layer_classes = features.layer_classes(model)
         if self.layout["fp8"]:
             features.convert_to_fp8(model, self.settings)
+        if self.layout["pp"] > 1:
+            return self._build_pipeline(model, weights)
         model = distribute(model, self.mesh, self.settings, self.device, lambda: self._syncing)
         if weights:
             fill_shards(model, weights)
         return model
 
+    def _build_pipeline(self, whole: Any, weights: dict[str, torch.Tensor] | None) -> torch.nn.ModuleList:
+        from loop_pipeline import Pipeline
+
+        self.pipeline = Pipeline(whole, self.mesh, self.settings, self.device)
+        if weights:
+            for stage in self.pipeline.stages:
+                fill_shards(stage.model, weights)
+        return self.pipeline.models
+
     def _build_optimizers(self) -> list[torch.optim.Optimizer]:
         kind = torch.optim.SGD if self.train["optimizer"] == "sgd" else torch.optim.AdamW
         build = functools.partial(kind, lr=self.train["lr"], weight_decay=0.0, foreach=False)
+        if self.pipeline:
+            return [build(stage.parameters()) for stage in self.model]
         if not self.train["optimizer_in_backward"]:
             return [build(self.model.parameters())]
         optimizers = {parameter: build([parameter]) for parameter in self.model.parameters()}
@@ -93,7 +114,7 @@ class Loop:
         """This rank's, dealt out as the Trainer deals them."""
         rows, size = self._global_batch(), self.settings["micro_batch"]
         replicas = self.layout["dp_replicate"] * self.layout["dp_shard"]
-        own = self.state.process_index // (self.layout["cp"] * self.layout["tp"])
+        own = self.state.process_index // (self.layout["cp"] * self.layout["tp"]) % replicas
         chunks = [rows[start : start + size] for start in range(own * size, len(rows), replicas * size)]
         return [
             {name: torch.stack([row[name] for row in chunk]).to(self.device) for name in chunk[0]} for chunk in chunks
@@ -125,6 +146,10 @@ class Loop:
             self.model.set_requires_gradient_sync(wanted)
         return contextlib.nullcontext() if wanted or not hasattr(self.model, "no_sync") else self.model.no_sync()
 
+    def _counted_gradients(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        counted = (one for one in parameters if not (self.pipeline and self.pipeline.is_copy(one)))
+        return [one.grad for one in counted if one.grad is not None]
+
     def _clip(self) -> float:
         """Returns the norm before clipping."""
         if isinstance(self.model, FullyShardedDataParallel):
@@ -133,11 +158,10 @@ class Loop:
         for parameter in self.model.parameters():
             if parameter.grad is not None:
                 by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-        norms = [
-            torch.nn.utils.get_total_norm([one.grad for one in group if one.grad is not None])
-            for group in by_mesh.values()
-        ]
+        norms = [torch.nn.utils.get_total_norm(self._counted_gradients(group)) for group in by_mesh.values()]
         total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
+        if self.pipeline:
+            total = self.pipeline.total_norm(total)
         for group in by_mesh.values():
             if self.train["clip_norm"]:
                 torch.nn.utils.clip_grads_with_norm_(group, self.train["clip_norm"], total)
@@ -145,26 +169,33 @@ class Loop:
                 torch.nn.utils.clip_grad_value_(group, self.train["clip_value"], foreach=False)
         return float(total)
 
-    def step(self, number: int) -> dict[str, float]:
-        features.compile_layers(self.model, self.layer_classes, self.settings, number)
-        tokens = sum(int((row["labels"][1:] != IGNORED).sum()) for row in self._global_batch())
-        batches, total = self.micro_batches(), torch.zeros((), device=self.device)
+    def _accumulate(self, batches: list[Row], tokens: int) -> torch.Tensor:
+        """Leaves the step's gradients, and returns the sum of this rank's losses."""
+        if self.pipeline:
+            return self.pipeline.run(batches, tokens)
+        total = torch.zeros((), device=self.device)
         for batch in batches:
             self._syncing = batch is batches[-1]
             with self._reducing(self._syncing or self.train["sync_each_micro_batch"]), self._split_sequence(batch):
                 loss = self.forward(batch, tokens)
                 loss.backward()
             total += loss.detach()
-        logged = {}
+        return total
+
+    def step(self, number: int) -> dict[str, float]:
+        features.compile_layers(self.model, self.layer_classes, self.settings, number)
+        tokens = sum(int((row["labels"][1:] != IGNORED).sum()) for row in self._global_batch())
+        total, logged = self._accumulate(self.micro_batches(), tokens), {}
         if not self.train["optimizer_in_backward"]:
             logged["grad_norm"] = self._clip()
-            self._apply(self.optimizers[0])
+            for optimizer in self.optimizers:
+                self._apply(optimizer)
         for scheduler in self.schedulers:
             scheduler.step()
         self.position += self.train["global_batch"]
         if dist.is_initialized():
             dist.all_reduce(total)
-        return {"loss": float(total / self.state.num_processes), **logged}
+        return {"loss": float(total / (self.state.num_processes // self.layout["pp"])), **logged}
 
 
 def main() -> None:

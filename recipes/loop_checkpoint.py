@@ -24,13 +24,26 @@ def _generators(device: torch.device) -> dict[str, torch.Tensor]:
     return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {})
 
 
+def _parts(loop: Any) -> list[tuple[torch.nn.Module, torch.optim.Optimizer]]:
+    """The model with its optimizer, or each of this rank's stages with its own."""
+    models = loop.model if loop.settings["side"]["parallelism"]["pp"] > 1 else [loop.model]
+    return list(zip(models, loop.optimizers, strict=True))
+
+
+def _joined(states: list[tuple[Any, Any]]) -> dict[str, dict[str, Any]]:
+    """Stages keep the whole model's names, so a checkpoint does not depend on their number."""
+    return {
+        "model": {name: value for weights, _ in states for name, value in weights.items()},
+        "optimizer": {name: value for _, optimizer in states for name, value in optimizer.get("state", {}).items()},
+    }
+
+
 def save(folder: Path, loop: Any) -> None:
     refuse_to_save_over(folder)
     full = _is_full(loop.settings)
     options = StateDictOptions(full_state_dict=full, cpu_offload=full)
-    weights, optimizer = get_state_dict(loop.model, loop.optimizers[0], options=options)
+    state = _joined([get_state_dict(*part, options=options) for part in _parts(loop)])
     if rank() == 0 or not full:
-        state = {"model": weights, "optimizer": optimizer.get("state", {})}
         dcp.save(state, checkpoint_id=folder, **_alone(full))
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(_generators(loop.device), folder / f"generators-{rank()}.pt")
@@ -44,19 +57,20 @@ def load(folder: Path, loop: Any) -> None:
     verify(folder, loop.settings)
     full = _is_full(loop.settings)
     options = StateDictOptions(full_state_dict=full)
-    weights, optimizer = get_state_dict(loop.model, loop.optimizers[0], options=options)
-    state: dict[str, Any] = {"model": weights, "optimizer": optimizer["state"]}
+    states: list[tuple[Any, Any]] = [get_state_dict(*part, options=options) for part in _parts(loop)]
+    state = _joined(states)
     dcp.load(state, checkpoint_id=folder, **_alone(full))
-    optimizer["state"] = state["optimizer"]
-    set_state_dict(
-        loop.model, loop.optimizers[0], model_state_dict=state["model"], optim_state_dict=optimizer, options=options
-    )
+    for part, (weights, optimizer) in zip(_parts(loop), states, strict=True):
+        loaded = {name: state["model"][name] for name in weights}
+        optimizer["state"] = {name: state["optimizer"][name] for name in optimizer["state"]}
+        set_state_dict(*part, model_state_dict=loaded, optim_state_dict=optimizer, options=options)
 
     progress = json.loads((folder / "progress.json").read_text())
     loop.position = progress["position"]
-    loop.schedulers[0].load_state_dict(progress["scheduler"])
-    for group, rate in zip(loop.optimizers[0].param_groups, loop.schedulers[0].get_last_lr(), strict=True):
-        group["lr"] = rate
+    for scheduler in loop.schedulers:
+        scheduler.load_state_dict(dict(progress["scheduler"]))
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
     if (own := folder / f"generators-{rank()}.pt").exists():  # a larger world has ranks that saved none
         generators = torch.load(own, weights_only=True)
         torch.set_rng_state(generators["cpu"])

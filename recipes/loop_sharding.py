@@ -24,21 +24,30 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 
-def _apply_tp(model: Any, mesh: DeviceMesh, covered: list[str] | None) -> list[str]:
-    """Follows the model's own plan for its linear layers. Returns the replicated modules that see only some heads."""
-    per_head, attention = [], hasattr(model.config, "num_attention_heads")
-    for name, module in list(model.named_modules()):
-        style = next((style for pattern, style in model.tp_plan.items() if fnmatch.fnmatchcase(name, pattern)), None)
-        if covered is not None and not any(fnmatch.fnmatchcase(f".{name}.", f"*.{part}.*") for part in covered):
-            continue
+def _tp_styles(model: Any, covered: list[str] | None) -> list[tuple[torch.nn.Module, str | None]]:
+    """Each module that tp may split, with its style in the model's own plan."""
+    return [
+        (module, next((style for pattern, style in model.tp_plan.items() if fnmatch.fnmatchcase(name, pattern)), None))
+        for name, module in model.named_modules()
+        if covered is None or any(fnmatch.fnmatchcase(f".{name}.", f"*.{part}.*") for part in covered)
+    ]
+
+
+def per_head_modules(model: Any, layout: dict[str, Any]) -> list[torch.nn.Module]:
+    """The replicated modules that see only some heads under tp, and whose gradients must be summed."""
+    styles = _tp_styles(model, layout["tp_layers"]) if layout["tp"] > 1 else []
+    return [module for module, style in styles if style == "replicated_with_grad_allreduce"]
+
+
+def _apply_tp(model: Any, mesh: DeviceMesh, covered: list[str] | None) -> None:
+    """Follows the model's own plan for its linear layers."""
+    attention = hasattr(model.config, "num_attention_heads")
+    for module, style in _tp_styles(model, covered):
         if style == "colwise":
             # Attention needs plain tensors. A DTensor remembers its size, which uneven shards need.
             parallelize_module(module, mesh, ColwiseParallel(use_local_output=attention))
         elif style == "rowwise":
             parallelize_module(module, mesh, RowwiseParallel())
-        elif style == "replicated_with_grad_allreduce":
-            per_head.append(name)
-    return per_head
 
 
 def _sum_gradients(modules: list[torch.nn.Module], mesh: DeviceMesh, active: Callable[[], bool]) -> None:
@@ -120,7 +129,7 @@ def _data_parallel(
     if layout["dp_replicate"] == 1:
         return model
     if layout["tp"] == 1:
-        return DistributedDataParallel(model)
+        return DistributedDataParallel(model, process_group=mesh["dp_replicate"].get_group() if mesh else None)
     from torch.distributed._composable.replicate_with_fsdp import replicate  # which an older torch lacks
 
     return replicate(model, mesh=mesh["dp_replicate"])
@@ -131,8 +140,9 @@ def distribute(
 ) -> Any:
     """`syncing` tells whether the backward pass under way is the last of its step."""
     layout, train = settings["side"]["parallelism"], settings["side"]["train"]
-    per_head = _apply_tp(model, mesh["tp"], layout["tp_layers"]) if layout["tp"] > 1 else []
-    summed = [model.get_submodule(name) for name in per_head]
+    summed = per_head_modules(model, layout)
+    if layout["tp"] > 1:
+        _apply_tp(model, mesh["tp"], layout["tp_layers"])
     if layout["cp"] > 1:
         _drop_attention_masks(model)
     units = {name: model.get_submodule(name) for name in _units(model, settings["side"]["fsdp"])}

@@ -15,6 +15,10 @@ experiments:
     grid:
       model: [tiny_llama, tiny_qwen3]
       recipe: [trainer, loop]
+  - experiment: pp_equivalence
+    grid:
+      candidate.parallelism.pp_schedule: [gpipe, 1f1b, interleaved_1f1b]
+      candidate.parallelism.dp_shard: [1, 2]
   - hsdp_equivalence
   - ep_equivalence
   - parallelism_grid

@@ -7,6 +7,7 @@ experiments:
   - hsdp_equivalence
   - tp_equivalence
   - ep_equivalence
+  - pp_equivalence
   - grad_accum_equivalence
   - activation_checkpointing
   - fp8_equivalence

@@ -6,6 +6,7 @@ from orchestrator.checks import batches, completeness, effect, replayed, restart
 from orchestrator.checks.case import Case
 from orchestrator.checks.copies import check_copies
 from orchestrator.checks.diagnosis.explain import explain
+from orchestrator.checks.diagnosis.stages import stage_findings
 from orchestrator.checks.dropout import check_dropout
 from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
@@ -202,6 +203,8 @@ def judge(case: Case) -> Judgement:
     if failure := _failed(case, checks):
         judgement = dataclasses.replace(failure, checks=tuple(checks))
         if evidence and judgement.verdict == "fail":
+            in_pipeline = stage_findings(case, evidence, judgement.first_divergence)
+            judgement = dataclasses.replace(judgement, diagnosis=(*judgement.diagnosis, *in_pipeline))
             judgement = with_obstacles(judgement, case, evidence)
     else:
         judgement = _agreed(case, evidence, checks)

@@ -9,11 +9,12 @@ from orchestrator.checks import scripts
 from orchestrator.checks.case import Case
 from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.numeric.noise import series_noise
+from orchestrator.checks.numeric.stage_ties import StageTies
 from orchestrator.checks.series import check_series
 from orchestrator.checks.verdict import Check, Quantity
 from orchestrator.config.schema import Tolerance
 from orchestrator.record.run import Run
-from orchestrator.record.trace import read_step
+from orchestrator.record.trace import ModelTensors, read_step
 
 # rtol and atol, for the loss and for the gradient norm. Under FSDP2 the count of tokens that divides the loss
 # is cast to the low precision, so a loss may be off by one unit of it.
@@ -53,8 +54,11 @@ def _check(
     )
 
 
-def _probed_norms(folder: Path, quantity: str, steps: int) -> list[float]:
-    return [float(read_step(folder, step)[f"{quantity}.squares"].sum().sqrt()) for step in range(1, steps + 1)]
+def _probed_norms(folder: Path, quantity: str, steps: int, aliases: dict[str, str]) -> list[float]:
+    """A weight that is tied across stages counts once."""
+    ties = StageTies(ModelTensors.of(read_step(folder, 0)), ModelTensors({}, aliases))
+    records = (ties.tied(read_step(folder, step)) for step in range(1, steps + 1))
+    return [float(record[f"{quantity}.squares"].sum().sqrt()) for record in records]
 
 
 def check_grad_norm(case: Case, evidence: Evidence | None) -> Check:
@@ -64,8 +68,9 @@ def check_grad_norm(case: Case, evidence: Evidence | None) -> Check:
     if evidence is None or (case.baseline.grad_norms and case.candidate.grad_norms):
         return _check(case, "grad_norm", lambda run: run.grad_norms[:steps], asked, evidence)
     quantity = "clipping" if scripts.clips_unseen(case.baseline, case.candidate) else "gradient"
+    aliases = evidence.comparison.ours.aliases | evidence.comparison.theirs.aliases
     norms = functools.cache(
-        functools.partial(_probed_norms, quantity=quantity, steps=steps or evidence.comparison.steps)
+        functools.partial(_probed_norms, quantity=quantity, steps=steps or evidence.comparison.steps, aliases=aliases)
     )
     check = _check(case, "grad_norm", lambda run: norms(run.folder), asked, evidence)
     return dataclasses.replace(check, summary=f"{check.summary}; as the probe saw it")

@@ -2,10 +2,11 @@
 
 import math
 
+from orchestrator.checks.numeric.stage_ties import squares_without_copies
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.config.schema import Bounds
 from orchestrator.record.run import Run
-from orchestrator.record.trace import read_step
+from orchestrator.record.trace import ModelTensors, read_step
 
 # How far above its limit a clipped norm may be, from the error in the norm that it was divided by.
 _SLACK = {"fp32": 2e-3, "bf16": 2e-2}
@@ -21,8 +22,9 @@ def check_clip_limit(baseline: Run, candidate: Run) -> Check | None:
     largest = 0.0
     for side, run in sides.items():
         limit, slack = run.spec.side.train.clip_norm or math.inf, _SLACK[run.spec.side.model.dtype]
+        model = ModelTensors.of(read_step(run.folder, 0))
         for step in range(1, run.probed_steps + 1):
-            norm = float(read_step(run.folder, step)["clipping.squares"].sum().sqrt())
+            norm = float(squares_without_copies(read_step(run.folder, step), model).sum().sqrt())
             largest = max(largest, norm / limit)
             if norm > limit * (1 + slack):
                 finding = f"the {side}'s gradient norm is {norm:.4g} after clipping, above train.clip_norm={limit:g}"

@@ -11,6 +11,7 @@ from orchestrator.plan.differences import declaration
 from orchestrator.record.observed import Observed
 from orchestrator.record.run import Run, Segment
 from orchestrator.record.spec import RecordedSpec
+from orchestrator.record.stages import across_stages, by_rank, stage_table
 
 
 def _claims_of(option: Option, spec: RecordedSpec, seen: Observed) -> Iterator[Claim]:
@@ -40,7 +41,7 @@ def _show(value: Any) -> str:
 
 def _problem(segment: Segment) -> str | None:
     spec = segment.spec
-    for rank, seen in enumerate(segment.observed):
+    for rank, seen in enumerate(by_rank(segment.observed)):
         if not seen.steps and seen.steps_of_no_model:
             return f"rank {rank}'s optimizer stepped, but no nn.Module was seen to be called with gradients on"
         if not seen.steps:
@@ -57,6 +58,8 @@ def _describe(seen: Observed) -> str:
     parts = [f"{seen.world_size} {seen.backend} ranks" if seen.world_size > 1 else "1 rank"]
     sizes = {"replicate": seen.replicate, "shard": seen.shard, "tp": seen.tp, "ep": seen.ep}
     parts += [f"{axis}={size}" for axis, size in sizes.items() if size > 1]
+    if pipeline := seen.pipeline:
+        parts.append(f"pp={pipeline.ranks} ({pipeline.stages} stages, {_show(pipeline.schedules)})")
     if seen.fsdp_version:
         parts.append(f"FSDP{seen.fsdp_version}")
     if zero := seen.zero:
@@ -94,7 +97,9 @@ def check_feature(baseline: Run, candidate: Run) -> Check:
         for segment in run.segments:
             if problem := _unplanned_ranks(segment, other) or _problem(segment):
                 return Check("feature", "error", f"the {side} did not do what was asked: {problem}")
-    return Check("feature", "pass", "; then ".join(_describe(segment.observed[0]) for segment in candidate.segments))
+    stages = stage_table(candidate.observed)
+    summary = "; then ".join(_describe(across_stages(segment.observed, 0)) for segment in candidate.segments)
+    return Check("feature", "pass", summary, {"stages": stages} if stages else {})
 
 
 def _is_proven(option: Option, runs: tuple[Run, Run], checks: list[Check]) -> bool:
@@ -103,7 +108,7 @@ def _is_proven(option: Option, runs: tuple[Run, Run], checks: list[Check]) -> bo
     if isinstance(option.proof, ByContrast):
         ours, theirs = ((run.first_rank.options or {}).get(option.key) for run in runs)
         return ours is not None and theirs is not None and ours != theirs
-    ranks = [(segment.spec, seen) for run in runs for segment in run.segments for seen in segment.observed]
+    ranks = [(segment.spec, seen) for run in runs for segment in run.segments for seen in by_rank(segment.observed)]
     claims = [claim for spec, seen in ranks for claim in _claims_of(option, spec, seen)]
     return bool(claims) and all(claim.seen == claim.asked for claim in claims)
 

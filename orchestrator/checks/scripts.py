@@ -10,6 +10,7 @@ from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.observed import UNNAMED_CHECKPOINT, CheckpointFacts, Observed
 from orchestrator.record.run import Run
+from orchestrator.record.stages import computes_loss
 
 
 def _checkpoints(run: Run) -> list[CheckpointFacts]:
@@ -116,7 +117,9 @@ def loss_factor(baseline: Run, candidate: Run) -> float:
     if not (baseline.backward_losses and candidate.backward_losses):
         return 1.0
     counts = [
-        count for run in (baseline, candidate) for count in (len(run.observed), *run.first_rank.backward_passes[-1:])
+        count
+        for run in (baseline, candidate)
+        for count in (sum(map(computes_loss, run.observed)), *run.first_rank.backward_passes[-1:])
     ]
     factors = [1.0]
     for count in filter(None, counts):
@@ -128,7 +131,7 @@ def ranks_idle(baseline: Run, candidate: Run, checks: list[Check]) -> str | None
     """Where the batches were not seen, only the losses can show that the ranks shared the data out."""
     unseen = any(check.name == "batch" and check.verdict == "not_checked" for check in checks)
     for side, run in (("baseline", baseline), ("candidate", candidate)):
-        digests = {rank.loss_digest for rank in run.observed}
+        digests = {rank.loss_digest for rank in run.observed if computes_loss(rank)}
         if unseen and run.is_script and run.spec.side.parallelism.data_ranks > 1 and len(digests) == 1:
             return f"No verdict: all the {side}'s ranks got the same losses, so nothing shows that they split the data."
     return None

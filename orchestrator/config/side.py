@@ -39,6 +39,11 @@ class Parallelism(Section):
         return self.dp_replicate * self.dp_shard
 
     @property
+    def stages(self) -> int:
+        """Of the loop recipe's pipeline, whose interleaved schedule gives each rank two."""
+        return self.pp * (2 if self.pp > 1 and self.pp_schedule == "interleaved_1f1b" else 1)
+
+    @property
     def world_size(self) -> int:
         """Experts are spread over the dp_shard and tp ranks; with neither, ep has ranks of its own."""
         own_ranks = self.ep if self.dp_shard * self.tp == 1 else 1

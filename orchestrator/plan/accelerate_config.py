@@ -43,7 +43,9 @@ def _parallelism(spec: RunSpec) -> dict[str, Any]:
 
 
 def _takes_mesh(spec: RunSpec) -> bool:
-    """The Trainer takes one only with FSDP2."""
+    """The Trainer takes one only with FSDP2, and accelerate's has no axis for a pipeline."""
+    if spec.side.parallelism.pp > 1:
+        return False
     return spec.side.recipe.name == "loop" or (spec.accelerate_fsdp and spec.side.fsdp.version == 2)
 
 

@@ -7,6 +7,7 @@ from orchestrator.errors import suggest
 from orchestrator.plan import recipe_rules, versions, zero
 from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.layout import fsdp_impossibilities
+from orchestrator.plan.pipeline import pipeline_impossibilities
 from orchestrator.plan.spec import RunSpec
 
 _BYTE_VOCABULARY = 258
@@ -132,6 +133,7 @@ def _classes(side: Side, architecture: Architecture) -> Iterator[str]:
 def layout_impossibilities(spec: RunSpec) -> Iterator[str]:
     yield from zero.zero_impossibilities(spec)
     yield from recipe_rules.recipe_impossibilities(spec)
+    yield from pipeline_impossibilities(spec)
     yield from fsdp_impossibilities(spec.side)
     if spec.architecture:  # a script's own code may combine what the recipes cannot
         yield from _options(spec)

@@ -46,6 +46,7 @@ _TRAINER_FSDP2 = Feature("FSDP2 support in the Trainer", "transformers/trainer.p
 _TRAINER_CP = Feature("context parallelism in the Trainer", "transformers/trainer.py", "maybe_context_parallel")
 _ONE_AXIS = Feature("DistributedConfig(tp_size=...)", _DISTRIBUTED_CONFIG, "tp_size")
 _SEVERAL_AXES = Feature("sharded loading along several axes", _DISTRIBUTED_CONFIG, "dp_replicate_size", "5.23")
+_PIPELINE = Feature("schedules that drop their outputs", "torch/distributed/pipelining/schedules.py", "return_outputs")
 _FP8_RECIPES = Feature("named float8 recipes", "torchao/float8/config.py", "def from_recipe_name")
 
 
@@ -86,6 +87,8 @@ def _needs_of_loop(spec: RunSpec) -> Iterator[tuple[str, Feature]]:
             yield f"parallelism.{axis} with recipe=loop", MESH
     if layout.cp > 1:
         yield "parallelism.cp with recipe=loop", _SHIFTED_LABELS
+    if layout.pp > 1:
+        yield "parallelism.pp with recipe=loop", _PIPELINE
     if spec.side.fsdp.state_dict_type == "full":
         yield "fsdp.state_dict_type=full with recipe=loop", _SAVING_ALONE
     if layout.tp > 1 and layout.dp_replicate > 1 and not spec.side.fsdp.version:

@@ -10,6 +10,7 @@ from orchestrator.record.holdings import merge_copies
 from orchestrator.record.merge import Merge
 from orchestrator.record.observed import Observed
 from orchestrator.record.run import BadRecord, Run, open_run
+from orchestrator.record.stages import computes_loss
 
 
 def _logged(path: Path, steps: int, *, stopped: bool) -> tuple[list[float], list[float]] | None:
@@ -55,9 +56,10 @@ def _observed(reports: list[dict[str, Any]]) -> list[Observed]:
     return observed
 
 
-def _backward_losses(reports: list[dict[str, Any]]) -> list[float]:
+def _backward_losses(reports: list[dict[str, Any]], observed: list[Observed]) -> list[float]:
     """The mean over ranks at each step, or nothing if any rank at any step gave backward no single number."""
-    by_step = list(zip(*(report["backward_losses"] for report in reports), strict=True))
+    losses = (report["backward_losses"] for report, seen in zip(reports, observed, strict=True) if computes_loss(seen))
+    by_step = list(zip(*losses, strict=True))
     if any(None in shares for shares in by_step):
         return []
     return [sum(map(float, shares)) / len(shares) for shares in by_step]
@@ -78,7 +80,8 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
     reports = _reports(folder, world_size)
     if spec.world_size not in (1, world_size):
         raise BadRecord(f"the world size was to be {spec.world_size}, but the script started {world_size} ranks")
-    observed, seen = _observed(reports), _backward_losses(reports)
+    observed = _observed(reports)
+    seen = _backward_losses(reports, observed)
     steps = observed[0].steps
     logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0].stopped)
     before = open_run(folder / spec.previous_folder) if spec.previous_folder else Run(folder=folder)

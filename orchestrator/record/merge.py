@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 
 from orchestrator.record import files
-from orchestrator.record.observed import CANNOT_READ
 from orchestrator.record.run import BadRecord
-from orchestrator.record.sums import ActivationSum, BatchSum, Tensors, TensorSum
+from orchestrator.record.sums import BatchSum, StagedActivationSum, Tensors, TensorSum
 from orchestrator.record.tensor_file import write_tensors
-from orchestrator.record.trace import ModelTensors, Step, TensorInfo, read_file
+from orchestrator.record.trace import ModelTensors, Step, read_file
+from orchestrator.record.whole_model import whole_model
 
 _ACTIVATIONS = ("output", "module", "routing")
 
@@ -61,21 +61,10 @@ class Merge:
 
     def _learn_tensors(self) -> None:
         """Reads which tensors each rank holds. Those that joined training late come last, so earlier rows stay."""
-        parameters: dict[str, TensorInfo] = dict(self._model.parameters)
-        places = {name: row for row, name in enumerate(parameters)}
-        aliases: dict[str, str] = {}
-        self._rows = []
-        for rank in self._ranks:
-            own = ModelTensors.of(self._read(0, rank))
-            for name, info in own.parameters.items():
-                if parameters.setdefault(name, info) != info:
-                    hint = f"as they do where plain tensors are sharded by hand, {CANNOT_READ}"
-                    raise BadRecord(f"the ranks hold different tensors under the name {name}, {hint}")
-            aliases |= own.aliases
-            self._rows.append(torch.tensor([places.setdefault(name, len(places)) for name in own.parameters]).long())
-        holders = torch.cat(self._rows).bincount(minlength=len(places)).tolist()
-        on_some_ranks = [name for name, count in zip(parameters, holders, strict=True) if count < len(self._ranks)]
-        self._model = ModelTensors(parameters, aliases, on_some_ranks)
+        by_rank = [ModelTensors.of(self._read(0, rank)) for rank in self._ranks]
+        self._model = whole_model(by_rank, self._model)
+        places = {name: row for row, name in enumerate(self._model.parameters)}
+        self._rows = [torch.tensor([places[name] for name in own.parameters]).long() for own in by_rank]
         self._initial = self._over_ranks("weights", 0)
         known = {field: self._weights.get(field, table[:0]) for field, table in self._initial.items()}
         self._weights = {
@@ -91,7 +80,7 @@ class Merge:
         rewound = "start.sketch" in self._read(number, 0).tensors
         quantities = ("gradient", "clipping", "weights", *(["start"] if rewound else []))
         sums = {quantity: self._sum(quantity, number) for quantity in quantities}
-        activations, batch = {quantity: ActivationSum(quantity) for quantity in _ACTIVATIONS}, BatchSum()
+        activations, batch = {quantity: StagedActivationSum(quantity) for quantity in _ACTIVATIONS}, BatchSum()
         rates = torch.full((len(self._model.parameters),), math.nan, dtype=torch.float64)
         in_training = torch.zeros(len(rates), dtype=torch.bool)
         for rank in self._ranks:

@@ -40,7 +40,11 @@ class PipelineFacts:
     ranks: int  # that the stages are spread over
     stages: int
     own_stages: list[int]
+    peers: list[int]  # the ranks of its own pipeline
+    holds: list[str]  # for each of its stages, the parts of the model
+    passes: list[str]  # likewise, the first passes in their order: `B1` is micro-batch 1's backward pass
     schedules: list[str] = field(default_factory=list)
+    micro_batches: list[int] = field(default_factory=list)  # that went through its first stage in one call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from orchestrator.record import files
 from orchestrator.record.observed import Observed
 from orchestrator.record.spec import RecordedSpec
+from orchestrator.record.stages import across_stages
 
 FaultKind = Literal[
     "python_error",
@@ -99,7 +100,8 @@ class Run:
 
     @property
     def first_rank(self) -> Observed:
-        return self.observed[0]
+        """Its facts, and in a pipeline those of the later stages too."""
+        return across_stages(self.observed, 0)
 
     @property
     def steps(self) -> int:

@@ -80,6 +80,8 @@ class BatchSum:
         self._groups: dict[tuple[int, ...], torch.Tensor] = {}
 
     def add(self, rank: int, step: Step) -> None:
+        if 0 not in step.notes.get("stages", [0]):  # a later stage of a pipeline, which sees no inputs
+            return
         if not self._groups:
             self.inputs = step.notes["inputs"]
         peers = tuple(step.notes["sequence_ranks"] or [rank])  # cp ranks hold parts of the same rows
@@ -116,3 +118,31 @@ class ActivationSum:
 
     def result(self, copies: int) -> Tensors:
         return {"sketch": self._totals["sketch"] / copies, "choices": self._totals["choices"] // copies}
+
+
+class StagedActivationSum:
+    """Each stage of a pipeline sees its own modules. One that runs on several is not the whole model's."""
+
+    def __init__(self, quantity: str) -> None:
+        self._quantity = quantity
+        self._sums: dict[tuple[int, ...], ActivationSum] = {}  # by the stages of a rank
+        self._stage_of: dict[str, int] = {}
+
+    def add(self, step: Step) -> None:
+        self._sums.setdefault(tuple(step.notes.get("stages", ())), ActivationSum(self._quantity)).add(step)
+        self._stage_of |= step.notes.get("stage_of", {})
+
+    def _rows(self) -> list[tuple[int, str, Any]]:
+        """The row, the name and the shape of each that is kept, in the order of the forward pass."""
+        found = [item for part in self._sums.values() for item in part.shapes.items()]
+        counts = Counter(name for name, _ in found)
+        kept = [(row, name, shape) for row, (name, shape) in enumerate(found) if counts[name] == 1]
+        return sorted(kept, key=lambda entry: self._stage_of.get(entry[1], 0))
+
+    @property
+    def shapes(self) -> dict[str, Any]:
+        return {name: shape for _, name, shape in self._rows()}
+
+    def result(self, copies: int) -> Tensors:
+        parts, rows = [part.result(copies) for part in self._sums.values()], [row for row, _, _ in self._rows()]
+        return {field: torch.cat([part[field] for part in parts])[rows] for field in parts[0]}

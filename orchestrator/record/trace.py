@@ -45,6 +45,8 @@ class ModelTensors:
     parameters: dict[str, TensorInfo]
     aliases: dict[str, str]  # the other names of tied parameters
     on_some_ranks: list[str] = field(default_factory=list)  # the parameters of which some ranks hold nothing
+    stages: dict[str, list[int]] = field(default_factory=dict)  # in a pipeline, those that hold each parameter
+    stage_ranks: list[int] = field(default_factory=list)  # by stage, the lowest rank that runs it
 
     @classmethod
     def of(cls, start: Step) -> "ModelTensors":

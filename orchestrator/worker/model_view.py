@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn.parameter import is_lazy
 
+from orchestrator.record.renaming import renamed
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.adapter import Parameter, Parameters
 from orchestrator.worker.adapters.plain import Plain
@@ -40,6 +41,7 @@ class ModelView:
         self.modules: set[torch.nn.Module] = set()  # with the wrappers
         self.parameters: dict[str, Parameter] = {}
         self.aliases: dict[str, str] = {}  # the other names of tied parameters
+        self.stages: dict[str, list[int]] = {}  # in a pipeline, those of this rank that hold each parameter
         self.others: Counter[str] = Counter()  # further models, by class
         self._first_names: dict[int, str] = {}
         self._held: dict[int, list[str]] = {}
@@ -122,10 +124,7 @@ class ModelView:
         return [unit for adapter in ADAPTERS for unit in adapter.units(self.root)]
 
     def _name(self, path: tuple[str, ...]) -> str:
-        name = f".{'.'.join(path)}."
-        for old, new in self._rename.items():
-            name = name.replace(f".{old}.", f".{new}." if new else ".")
-        return name.strip(".")
+        return renamed(".".join(path), self._rename)
 
     def _visit(self, module: torch.nn.Module, path: tuple[str, ...], special: Parameters) -> None:
         wrapped = _wrapped_field(module)

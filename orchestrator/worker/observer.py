@@ -6,6 +6,7 @@ import torch
 
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.pipeline.board import StagePass
 from orchestrator.worker.steps import StepTally
 
 
@@ -21,6 +22,9 @@ class Observer:
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         """The module that training calls first is about to be called with these."""
+
+    def stage_begins(self, stage: StagePass) -> None:
+        """A pipeline's stage is about to be called. Only the first stage's micro-batch has inputs."""
 
     def module_output(self, module: torch.nn.Module, name: str, output: Any, *, recomputed: bool) -> Any:
         """Returns the output to use."""

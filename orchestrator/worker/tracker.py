@@ -3,8 +3,9 @@
 A micro-batch begins with each call of the module that training called first, or of its `training_step`.
 """
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +21,16 @@ from orchestrator.worker.patches import (
     deepspeed_steps,
     grad_scaler,
     module_calls,
+    pipelining,
     ring_attention,
     top_k,
     training_calls,
     training_steps,
 )
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.pipeline.board import StagePass
+from orchestrator.worker.pipeline.follower import Follower
+from orchestrator.worker.pipeline.view import StagedView
 from orchestrator.worker.probe.batch import named_inputs
 from orchestrator.worker.rebuilding import Rebuilding
 from orchestrator.worker.steps import Phase, Steps
@@ -58,6 +63,8 @@ class Tracker:
         self._sequence: SequenceShard | None = None
         self._loss_scale: torch.Tensor | float = 1.0
         self._rebuilding = Rebuilding() if spec.is_script else None
+        self._pipeline = Follower()
+        self._first_step, self._copies_weights = spec.first_step, spec.start_weights == "load"
 
     def attach(self) -> None:
         module_calls.watch(self._on_call)
@@ -72,6 +79,12 @@ class Tracker:
             on_clip=self._on_clip,
             on_partition_clip=self._on_partition_clip,
             on_step_decided=self._on_scaler_update,
+        )
+        pipelining.watch(
+            on_schedule=self._on_schedule,
+            on_forward=self._pipeline.in_forward,
+            on_backward=self._on_stage_backward,
+            not_training=self._in_other_model,
         )
         training_calls.watch(
             more_clip_functions=[function for adapter in ADAPTERS for function in adapter.clip_functions],
@@ -107,13 +120,62 @@ class Tracker:
             return call(module, *args, **kwargs)
         if self._calls.running or module_calls.in_backward():
             return self._inner_call(call, module, args, kwargs)
+        if stage := self._pipeline.forward:
+            return self._stage_call(stage, call, module, args, kwargs)
         if self._is_training(module):
             return self._training_call(call, module, args, kwargs)
-        self._calls.in_other_model = True
-        try:
+        with self._in_other_model():
             return call(module, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _in_other_model(self) -> Iterator[None]:
+        outer, self._calls.in_other_model = self._calls.in_other_model, True
+        try:
+            yield
         finally:
-            self._calls.in_other_model = False
+            self._calls.in_other_model = outer
+
+    @contextlib.contextmanager
+    def _on_schedule(self, schedule: pipelining.Schedule) -> Iterator[None]:
+        self._enter(Phase.FORWARD)
+        with self._pipeline.in_schedule(schedule) as board:
+            staged = None
+            if self._pipeline.calls == 1 and self._steps.current.number == self._first_step:
+                self._steps.begin_again()  # what came before was a trial
+                staged = StagedView(schedule, board, self._rename)
+                self._found(staged, entry=None)
+                self._announce_tensors(staged)
+            if not (self._model and self._model.modules.issuperset(schedule.modules.values())):
+                raise RuntimeError("twinrun follows one pipeline in a run, and this schedule has other stages.")
+            yield
+            self._sequence = None
+            if staged and staged.settle(board, weights_were_copied=self._copies_weights):
+                self._announced = 0
+                self._announce_tensors(staged)
+        self._facts.seen.pipeline = self._pipeline.record(schedule, self._model)
+
+    def _stage_call(
+        self, stage: StagePass, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        self._enter(Phase.FORWARD)
+        self._facts.draws.forward_begins()
+        if self._pipeline.counts_micro_batches(stage.stage):
+            sequence = self._sequence  # which holds for all of a schedule's micro-batches
+            self._begin_micro_batch(module, named_inputs(args, kwargs) if stage.is_first else {})
+            self._sequence = sequence
+        for observer in self._observers:
+            observer.stage_begins(stage)
+        output = self._inner_call(call, module, args, kwargs)
+        for observer in self._observers if stage.is_last else ():
+            observer.model_output("output", output)
+        return output
+
+    def _on_stage_backward(self, stage: int, micro_batch: int, loss: torch.Tensor | None) -> None:
+        if self._pipeline.schedule:
+            self._pipeline.backward(stage, micro_batch)
+            if self._pipeline.counts_micro_batches(stage):
+                self._enter(Phase.BACKWARD)
+            self._note_losses([] if loss is None else [loss])
 
     def _on_training_step(self, call: module_calls.Call, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """Takes it for a call of the module, as it is under DDP and FSDP, which reach it through `forward`."""
@@ -138,13 +200,17 @@ class Tracker:
     def _view_with(self, module: torch.nn.Module) -> ModelView:
         """The view, which by now holds the model that this module is a part of."""
         if self._model is None:
-            self._model, self._entry, self._announced = ModelView(outermost(module), self._rename), module, 0
-            for observer in self._observers:
-                observer.model_found(self._model)
+            self._found(ModelView(outermost(module), self._rename), entry=module)
         elif module not in self._model.modules:
             self._model.add_model(outermost(module))
+        assert self._model
         self._announce_tensors(self._model)
         return self._model
+
+    def _found(self, model: ModelView, entry: torch.nn.Module | None) -> None:
+        self._model, self._entry, self._announced = model, entry, 0
+        for observer in self._observers:
+            observer.model_found(model)
 
     def _announce_tensors(self, model: ModelView) -> None:
         if self._announced < len(model.parameters):
@@ -217,11 +283,15 @@ class Tracker:
     def _on_backward(self, roots: list[torch.Tensor]) -> None:
         if module_calls.in_backward():
             return
-        self._enter(Phase.BACKWARD)
-        losses = (loss.to_local() if isinstance(loss, DTensor) else loss for loss in roots if loss.numel() == 1)
-        self._steps.current.loss_shares += [loss.detach().double() / self._loss_scale for loss in losses]
+        if not self._pipeline.schedule:  # whose stages tell of their own passes
+            self._enter(Phase.BACKWARD)
+            self._note_losses(roots)
         for observer in self._observers:
             observer.backward_begins(roots)
+
+    def _note_losses(self, roots: list[torch.Tensor]) -> None:
+        losses = (loss.to_local() if isinstance(loss, DTensor) else loss for loss in roots if loss.numel() == 1)
+        self._steps.current.loss_shares += [loss.detach().double() / self._loss_scale for loss in losses]
 
     def _on_scale(self, scale: torch.Tensor) -> None:
         self._loss_scale = scale.reshape(())

@@ -14,7 +14,7 @@ _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 8: "an eighth"}
 def _counts(spec: RecordedSpec) -> dict[str, int]:
     layout = spec.side.parallelism
     counts = {axis: getattr(layout, axis) for axis in ("cp", "tp", "ep", "dp_shard", "dp_replicate")}
-    return counts | {"grad_accum": spec.side.train.grad_accum}
+    return counts | {"pp": layout.pp, "grad_accum": spec.side.train.grad_accum}
 
 
 def fraction(factor: float) -> str | None:
@@ -24,7 +24,7 @@ def fraction(factor: float) -> str | None:
 def ranks_sharing_rows(spec: RecordedSpec) -> int:
     """How many ranks see the same whole rows, as those of tp or ep do."""
     layout = spec.side.parallelism
-    return spec.world_size // (layout.data_ranks * layout.cp)
+    return spec.world_size // (layout.data_ranks * layout.cp * layout.pp)
 
 
 def describe_factor(factor: float, baseline: RecordedSpec, candidate: RecordedSpec) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.checks.numeric.stage_ties import StageTies
 from orchestrator.checks.numeric.updates import UpdateAnalysis
 from orchestrator.record.run import Run
 from orchestrator.record.trace import ModelTensors, Step, fold, read_step
@@ -159,6 +160,8 @@ def _shapes(model: ModelTensors) -> dict[str, Any]:
 def compare(baseline: Run, other: Run, most_steps: int | None = None) -> Comparison:
     starts = read_step(baseline.folder, 0), read_step(other.folder, 0)
     models = ModelTensors.of(starts[0]), ModelTensors.of(starts[1])
+    ties = StageTies(*models), StageTies(*reversed(models))
+    starts, models = (ties[0].tied(starts[0]), ties[1].tied(starts[1])), (ties[0].model, ties[1].model)
     parameters = list(models[0].parameters)
     index = _index(parameters, _shapes(models[1]), _shapes(models[0]))
     first = read_step(baseline.folder, 1)
@@ -174,7 +177,7 @@ def compare(baseline: Run, other: Run, most_steps: int | None = None) -> Compari
     batches: list[BatchDifference] = []
     steps = min(baseline.probed_steps, other.probed_steps, most_steps or baseline.probed_steps)
     for number in range(1, steps + 1):
-        ours, theirs = read_step(baseline.folder, number), read_step(other.folder, number)
+        ours, theirs = ties[0].tied(read_step(baseline.folder, number)), ties[1].tied(read_step(other.folder, number))
         for quantity in PARAMETER_QUANTITIES:
             found[quantity].append(_parameter_fields(quantity, ours, theirs, index))
         for quantity in ACTIVATION_QUANTITIES:

@@ -39,7 +39,7 @@ def _global_batch(spec: RecordedSpec, seen: Observed) -> Claims:
 
 def _sync_each_micro_batch(spec: RecordedSpec, seen: Observed) -> Claims:
     train = spec.side.train
-    if seen.shard * seen.replicate > 1 and not seen.zero:  # whose stage decides that
+    if seen.shard * seen.replicate > 1 and not (seen.zero or seen.pipeline):  # which decide that themselves
         synced = train.grad_accum if train.sync_each_micro_batch else 1
         what = "train.sync_each_micro_batch (the number of synced micro-batches)"
         yield Claim([synced], seen.synced_micro_batches, what)

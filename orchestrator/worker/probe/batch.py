@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from orchestrator.record.tensor_file import raw_bytes
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.sketch import key_signs, mix, sketch_rows
 
@@ -90,6 +91,22 @@ class Batch:
         self.hashes = torch.stack([row_hashes(tensor.to(main.device)) for tensor in inputs.values()], dim=1)
         self._keys = token_hashes(main).flatten()
         self._signs = functools.cache(self._find_signs)
+
+    def to_bytes(self) -> bytes:
+        """What a later stage of a pipeline, which never sees the inputs, needs to key its activations alike."""
+        sizes = torch.tensor([self.rows, self.length, self._whole_rows])
+        parts = sizes, self._keys, self._real.flatten().long(), self.hashes[:, 0]
+        return raw_bytes(torch.cat([part.cpu() for part in parts]))
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Batch":
+        numbers, batch = torch.frombuffer(bytearray(content), dtype=torch.int64), cls.__new__(cls)
+        batch.rows, batch.length, batch._whole_rows = int(numbers[0]), int(numbers[1]), bool(numbers[2])
+        batch.tokens = batch.rows * batch.length
+        batch._keys, real, hashes = numbers[3:].split([batch.tokens, batch.tokens, batch.rows])
+        batch._real, batch.hashes = real.view(batch.rows, batch.length).bool(), hashes[:, None]
+        batch._signs = functools.cache(batch._find_signs)
+        return batch
 
     def _find_signs(self, buckets: int, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         keys, real = (self._keys, self._real) if count == self.tokens else (self.hashes[:, 0], self._real.any(1))

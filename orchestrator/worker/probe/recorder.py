@@ -18,6 +18,7 @@ from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.pipeline.board import StagePass
 from orchestrator.worker.probe.activations import Activations
 from orchestrator.worker.probe.batch import Batch, tensors_in, without_first_label
 from orchestrator.worker.probe.optimizer_state import State, add_state, optimizer_state
@@ -61,7 +62,7 @@ class Recorder(Observer):
             }
             for name, found in parameters.items()
         }
-        self._unwritten_start = {"parameters": described, "aliases": self._model.aliases}
+        self._unwritten_start = {"parameters": described, "aliases": self._model.aliases, "stages": model.stages}
 
     def weights_put_back(self) -> None:
         """The step that is beginning does not start from where the last one ended."""
@@ -81,6 +82,9 @@ class Recorder(Observer):
         self._batch_notes: dict[str, Any] = {"inputs": [], "sequence_ranks": []}
         self._micro_batches = 0
         self._routers: list[str] = []
+        self._stages: list[int] = []  # this rank's, in a pipeline
+        self._stage = 0
+        self._stage_of: dict[str, int] = {}  # by activation
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self._micro_batches += 1
@@ -92,6 +96,15 @@ class Recorder(Observer):
         if self._batch and self._batch_notes["inputs"] in ([], list(inputs)):
             self._hashes.append(self._batch.hashes)
             self._batch_notes = {"inputs": list(inputs), "sequence_ranks": sequence.ranks if sequence else []}
+
+    def stage_begins(self, stage: StagePass) -> None:
+        self._stage, self._stages, self._routers = stage.stage, sorted({*self._stages, stage.stage}), []
+        with _aside():
+            if not stage.is_first:
+                keys = stage.handed_on()
+                self._batch = Batch.from_bytes(keys) if keys else None
+            elif self._batch:
+                stage.hand_on(self._batch.to_bytes())
 
     def module_output(self, module: torch.nn.Module, name: str, output: Any, *, recomputed: bool) -> Any:
         if name and not recomputed:
@@ -108,6 +121,7 @@ class Recorder(Observer):
             for tensor in tensors_in(output).values():
                 if tensor.is_floating_point() and (tokens := self._batch.by_token(tensor)) is not None:
                     self._activations[quantity].add(name, self._batch, tokens)
+                    self._stage_of[name] = self._stage
                     return
 
     def top_k(self, module: str, scores: torch.Tensor, result: Any, *, recomputed: bool) -> Any:
@@ -124,6 +138,7 @@ class Recorder(Observer):
             ):
                 name = f"{module} (top {indices.shape[-1]}, call {self._routers.count(module) + 1})"
                 self._routers.append(module)
+                self._stage_of[name] = self._stage
                 finite = tokens.nan_to_num(neginf=0.0)  # routers mask experts out with -inf
                 self._activations["routing"].add(name, self._batch, finite, indices.reshape(len(tokens), -1))
 
@@ -187,6 +202,8 @@ class Recorder(Observer):
         tensors["lr"] = torch.tensor(rates, dtype=torch.float64)
         tensors["batch"] = torch.cat(self._hashes) if self._hashes else torch.zeros(0, 0, dtype=torch.int64)
         notes = dict(self._batch_notes)
+        if self._stages:
+            notes |= {"stages": self._stages, "stage_of": self._stage_of}
         for quantity, activations in self._activations.items():
             table, notes[quantity] = activations.table(self._micro_batches)
             tensors |= {f"{quantity}.{field}": value for field, value in table.items()}
