@@ -38,8 +38,11 @@ CASES = {
         sides("masks", "masks one_process", "baseline.parallelism.dp_replicate=2", REPLAY), "pass", None, "DataLoader"
     ),
     "collator": (sides("masks", "masks trims parts=2", DP, REPLAY), "pass", None, "replaced at the DataLoader"),
-    "rank seeds": (sides("function", "function", DP), "fail", (1, "batch"), "with a seed of its own"),
+    "rank seeds": (sides("function", "function", DP), "fail", (1, "batch"), "has a seed of its own"),
     "function": (sides("function", "function parts=2", DP, REPLAY), "pass", None, "replaced at sample()"),
+    "prefetched, planted": (
+        sides("function", "function weight=1.1", DP, REPLAY), "fail", (1, "loss"), "1.100 times"
+    ),
     "inline": (sides("inline noise", "inline noise", DP, REPLAY), "pass", None, "how inputs and labels are made"),
     "inline, planted": (
         sides("inline noise", "inline noise weight=1.1", DP, REPLAY), "fail", (1, "loss"), "1.100 times"
@@ -63,8 +66,8 @@ CASES = {
     ),
     "undeclared micro-batches": (sides("dropout=0.2", "dropout=0.2 parts=2"), "pass", None, "pair with dropout off"),
     "lost random state": (sides("dropout=0.2", "dropout=0.2 reseeds=2"), "fail", (3, "forward"), "output"),
-    "other padding": (documents("padded 2"), "pass", None, "at every step"),
-    "padded labels": (documents("miscounted 2"), "fail", (1, "loss"), "at every step"),
+    "other padding": (documents("padded 2"), "pass", None, "but for their padding"),
+    "padded labels": (documents("miscounted 2"), "fail", (1, "loss"), "the gradients are about 2"),
     "packed": (documents("packed 1"), "fail", (1, "loss"), "whether attention crosses"),
 }  # fmt: skip
 

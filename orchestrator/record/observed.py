@@ -66,6 +66,7 @@ class DataFacts:
 
     rows: list[int] = field(default_factory=list)  # digests of the rows without their padding
     tokens: list[int] = field(default_factory=list)  # digests of the tokens, in whatever rows
+    seed: int | None = None  # of torch's generator, when training began
     loader_passes: list[int] | None = None  # the steps at which a DataLoader began a pass; None if there is none
 
 

@@ -24,13 +24,15 @@ def watch_data(
     readers: list[Sources | LoaderPasses] = []
     others: list[Observer] = []
     if spec.batches == "save":
-        readers.append(Saving(share, folder, running_module, facts.draws.state))
+        readers.append(Saving(share, folder, running_module, facts.draws))
     elif spec.batches_folder:
-        readers.append(Giving(share, folder, planned_in / spec.batches_folder / files.BATCHES, running_module))
+        readers.append(
+            Giving(share, folder, planned_in / spec.batches_folder / files.BATCHES, running_module, facts.draws)
+        )
     if spec.is_script and spec.probe:
         facts.seen.data = DataFacts()
         readers.append(LoaderPasses(facts.seen.data, spec.first_step))
         others.append(Content(facts.seen.data))
     if readers:
-        loader_fetches.watch([reader.from_loader for reader in readers])
+        loader_fetches.watch([reader.from_loader for reader in readers] + [lambda *_: facts.draws.batch_fetched()])
     return [*readers, *others]

@@ -118,6 +118,7 @@ class Facts(Observer):
 
     def model_output(self, name: str, output: Any) -> None:
         self._computed(output)
+        self.draws.model_returned()
 
     def ring(self, size: int, method: str) -> None:
         self.seen.ring_attention_calls += 1

@@ -24,6 +24,7 @@ class Draws:
         self.for_batches: int | None = None
         self.first_module: str | None = None  # the first that drew any
         self._last: int | None = None
+        self._at_output: int | None = None
         self._forward_under_way = False
 
     def state(self) -> int:
@@ -38,11 +39,26 @@ class Draws:
             if before is not None:
                 self.for_batches = _extended(self.for_batches, before, self._last)
 
-    def backward_begins(self) -> None:
-        if self._forward_under_way and self._last is not None:
-            before, self._last, self._forward_under_way = self._last, self.state(), False
-            self.in_forward = _extended(self.in_forward, before, self._last)
+    def model_returned(self) -> None:
+        self._at_output = self.state()
+
+    def _forward_reached(self, state: int) -> None:
+        if self._last is not None:
+            self.in_forward = _extended(self.in_forward, self._last, state)
             self.in_first_forward = self.in_first_forward or self.in_forward
+        self._last = state
+
+    def batch_fetched(self) -> None:
+        """A script may read its next batch between the forward and the backward pass. Those draws are the batch's."""
+        if self._forward_under_way and self._at_output is not None:
+            self._forward_reached(self._at_output)
+            before, self._last = self._at_output, self.state()
+            self.for_batches, self._at_output = _extended(self.for_batches, before, self._last), self._last
+
+    def backward_begins(self) -> None:
+        if self._forward_under_way:
+            self._forward_reached(self.state())
+            self._forward_under_way, self._at_output = False, None
 
     @contextlib.contextmanager
     def watching(self, module: str) -> Iterator[None]:

@@ -20,8 +20,7 @@ for _ in range(2):
             labels = torch.cat([torch.cat([torch.tensor([-100]), document[1:]]) for document in own])
             batch = {"input_ids": torch.cat(own)[None], "labels": labels[None]}
         else:
-            ids = pad_sequence(own, True, 1)
-            batch = {"input_ids": ids, "attention_mask": ids != 1, "labels": pad_sequence(own, True, -100)}
+            batch = {"input_ids": pad_sequence(own, True, 0), "labels": pad_sequence(own, True, -100)}
         model(**batch, num_items_in_batch=None if form == "miscounted" else targets).loss.backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -73,7 +73,7 @@ for step in range(5):
         torch.manual_seed(99)
     for _ in range(parts):
         if "function" in HAS:
-            (tokens, targets), upcoming = upcoming, sample()
+            tokens, targets = upcoming
         elif "inline" in HAS:
             chosen = torch.randperm(len(TOKENS))[:size]
             tokens, targets = TOKENS[chosen], TARGETS[chosen]
@@ -82,6 +82,8 @@ for step in range(5):
         if "noise" in HAS:
             targets = targets + torch.randn_like(targets)
         loss = functional.mse_loss(model(tokens), targets * float(HAS.get("scale", 1)))
+        if "function" in HAS:
+            upcoming = sample()
         (loss / parts * float(HAS.get("weight", 1))).backward()
     optimizer.step()
     optimizer.zero_grad()

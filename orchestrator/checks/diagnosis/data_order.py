@@ -57,8 +57,8 @@ def _order(baseline: Run, candidate: Run, step: int) -> Iterator[str]:
             "a shuffled order must not depend on the number of ranks: give the DataLoader a seeded generator, or "
             "accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
         )
-    elif len(theirs) > 1:
-        yield "each of the candidate's ranks draws its batches with a seed of its own"
+    elif len({rank.data.seed for rank in candidate.observed if rank.data}) > 1:
+        yield "each of the candidate's ranks has a seed of its own, and so draws other batches than one rank does"
     elif ours and theirs and ours != theirs:
         yield "the script draws other random numbers for its batches on each side, as sampling and masking do"
 

@@ -35,6 +35,8 @@ def tensor_findings(evidence: Evidence, quantity: str, step: int, column: int, o
                 return
             break
     yield f"the {noun} of {distance.names[column]} {evidence.size(quantity, step, column)}"
+    if quantity == "gradient" and count > 1 and (rough := patterns.rough_factor(distance, step, everything)):
+        yield f"taken together, the gradients are about {rough:.2g} times the baseline's"
     worst = int(distance.relative[step].where(over, 0.0).nan_to_num(math.inf).argmax())
     if count > 1:
         furthest = f"{distance.names[worst]}, by {percent(float(distance.relative[step, worst]))}"

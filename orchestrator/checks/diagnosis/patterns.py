@@ -53,6 +53,14 @@ def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: tor
     return factor if explained[among].all() and abs(factor - 1) > 2 * RESOLUTION else None
 
 
+def rough_factor(distance: Distance, step: int, among: torch.Tensor) -> float | None:
+    """The factor that explains most of the difference in these tensors, if one does."""
+    squares, error = distance.norm[step][among].square().sum(), distance.error[step][among].square().sum()
+    factor = float(distance.dot[step][among].sum() / squares)
+    explained = (factor - 1) ** 2 * float(squares)
+    return factor if abs(factor - 1) > 0.1 and explained > float(error) / 2 else None
+
+
 def ranks_read_alike(batch: BatchDifference, candidate: RecordedSpec) -> bool:
     ranks = candidate.side.parallelism.data_ranks
     return ranks > 1 and batch.rows[1] * ranks == batch.rows[0]

@@ -52,6 +52,8 @@ class Content(Observer):
         self._whole_rows = True
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
+        if self._facts.seed is None:
+            self._facts.seed = torch.initial_seed()
         self._whole_rows &= sequence is None
         if self._whole_rows and any(map(_is_tokens, inputs.values())):
             with torch.no_grad(), unrecorded():

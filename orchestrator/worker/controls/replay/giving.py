@@ -13,6 +13,7 @@ from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.controls.replay.sources import LOADER, Sources
 from orchestrator.worker.controls.replay.stream import Stream, open_streams
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.randomness import Draws
 from orchestrator.worker.steps import StepTally
 
 
@@ -31,8 +32,10 @@ class _Reader:
 
 
 class Giving(Sources):
-    def __init__(self, share: Share, folder: Path, saved: Path, running_module: Callable[[], str | None]) -> None:
-        super().__init__(share, running_module)
+    def __init__(
+        self, share: Share, folder: Path, saved: Path, running_module: Callable[[], str | None], draws: Draws
+    ) -> None:
+        super().__init__(share, running_module, draws)
         self._folder, self._swaps = folder, Swaps()
         self._readers: dict[str, _Reader] = {}
         self._streams: dict[str, Stream] = {}
@@ -67,6 +70,7 @@ class Giving(Sources):
     def fetched(self, source: str, rows: Rows, *, begins_pass: bool) -> None:
         if source in self._streams:
             self._take(source, rows, begins_pass=begins_pass)
+            self.draws.batch_fetched()
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self.operands.end()

@@ -17,6 +17,7 @@ from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.controls.replay.sources import LOADER, Sources
 from orchestrator.worker.controls.replay.stream import SavedSource, save_index, source_folder
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.randomness import Draws
 from orchestrator.worker.steps import StepTally
 
 _MOST_UNUSED_FETCHES = 1024  # in a row, with no call of the model. The source is then preparing the data set
@@ -39,10 +40,10 @@ class Saving(Sources):
         share: Share,
         folder: Path,
         running_module: Callable[[], str | None],
-        random_state: Callable[[], int],
+        draws: Draws,
     ) -> None:
-        super().__init__(share, running_module)
-        self._folder, self._random_state = folder, random_state
+        super().__init__(share, running_module, draws)
+        self._folder = folder
         self._pending = folder / files.SCRATCH / f"batches-{uuid.uuid4().hex}"
         self._sources: dict[str, _Source] = {}
         self._at_model: Rows = {}  # of the micro-batch that is under way
@@ -68,7 +69,8 @@ class Saving(Sources):
     def fetched(self, source: str, rows: Rows, *, begins_pass: bool) -> None:
         self._save(source, rows, rows, begins_pass=begins_pass)
         self._sources[source].callers |= self.functions.callers() - {source}
-        self._state_at_fetch = self._random_state()
+        self._state_at_fetch = self.draws.state()
+        self.draws.batch_fetched()
 
     def _end_micro_batch(self) -> None:
         self.operands.end()
@@ -81,7 +83,7 @@ class Saving(Sources):
         for source in self._sources.values():
             source.unused_fetches = 0
         if self._state_at_fetch is not None:
-            self._drew_after_fetch.append(self._random_state() != self._state_at_fetch)
+            self._drew_after_fetch.append(self.draws.state() != self._state_at_fetch)
             self._state_at_fetch = None
         self._model_rows += count(inputs) if inputs else 0
         if sequence is None:

@@ -15,6 +15,7 @@ from orchestrator.worker.controls.replay.operands import Operands
 from orchestrator.worker.controls.replay.rows import Rows, rows_in
 from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.observer import Observer
+from orchestrator.worker.randomness import Draws
 
 LOADER = "the DataLoader of "
 
@@ -22,11 +23,11 @@ LOADER = "the DataLoader of "
 class Sources(Observer):
     """The part that the run which saves batches and the run which is given them have in common."""
 
-    def __init__(self, share: Share, running_module: Callable[[], str | None]) -> None:
+    def __init__(self, share: Share, running_module: Callable[[], str | None], draws: Draws) -> None:
         def in_model() -> bool:
             return running_module() is not None
 
-        self.share = share
+        self.share, self.draws = share, draws
         self.functions = OwnFunctions(share.spec.script, in_model, self._from_function)
         self.operands = Operands(in_model, self.operand)
 
