@@ -96,6 +96,8 @@ def notes(baseline: Run, candidate: Run) -> Iterator[str]:
         yield f"the script was stopped after {baseline.steps} steps"
     if clips_unseen(baseline, candidate):
         yield "only one side clips through torch's functions, so the gradients are compared after clipping"
+    if stood_in := {what for run in (baseline, candidate) for rank in run.observed for what in rank.stood_in_for or ()}:
+        yield f"the CPU bridge stood in for {', '.join(sorted(stood_in, key=str.lower))}"
     yield from _kernel_notes(baseline.first_rank, candidate.first_rank)
 
 

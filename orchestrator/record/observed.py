@@ -199,6 +199,7 @@ class OptionalFacts(OptionalModelFacts):
     dropout: DropoutFacts | None = None
     first_draws: int | None = None  # as `random_draws`, for the first forward pass that drew any
     imported: dict[str, ImportedPackage] | None = None
+    stood_in_for: list[str] | None = None  # what a script asked of CUDA, and got from the CPU bridge
     attention_kernels: list[str] | None = None
     tf32_allowed: list[str] | None = None  # the kinds of operation for which torch's flags allow it
     tf32: bool | None = None  # whether the GPU followed those flags

@@ -16,7 +16,7 @@ from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.controls.rewind import Rewinder
 from orchestrator.worker.controls.smooth_kinks import smooth_kinks
 from orchestrator.worker.controls.start_weights import StartWeights
-from orchestrator.worker.cpu_bridge import install_bridge
+from orchestrator.worker.cpu_bridge import install_bridge, stand_in_for_cuda
 from orchestrator.worker.data import watch_data
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.observer import Observer
@@ -75,6 +75,8 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tu
         force_fp32()
     facts = Facts(is_script=spec.is_script)
     facts.seen.cpu_bridge = spec.cpu_bridge and install_bridge(spec.device)
+    if facts.seen.cpu_bridge and spec.is_script:
+        stand_in_for_cuda(spec.world_size)
     # The controls come first, so that the probe sees what they did.
     observers = [_TakesSeat(seat), *_controls(spec, planned_in, folder)]
     if spec.probe:

@@ -18,6 +18,7 @@ from orchestrator.worker import hardware, kernel_facts
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.plain import dtype_name
 from orchestrator.worker.buffers import added_up, buffer_sketches
+from orchestrator.worker.cpu_bridge import stand_ins
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches import compiled_graphs, graph_dtypes, module_calls
@@ -194,6 +195,8 @@ class Facts(Observer):
         seen.compiled_graphs, seen.inductor = compiled_graphs.graphs_compiled(), compiled_graphs.inductor_ran()
         seen.random_draws, seen.random_batches = draws.in_forward, draws.for_batches
         seen.first_draws, seen.first_random_module = draws.in_first_forward, draws.first_module
+        if self._is_script:
+            seen.stood_in_for = stand_ins.used() or None
         seen.loss_digest = zlib.crc32(repr(self.losses).encode())
         seen.changed_buffers = {
             name: now for name, now in self._buffers.items() if now != self._first_buffers.get(name)

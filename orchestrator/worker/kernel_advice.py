@@ -3,6 +3,7 @@
 import traceback
 
 from orchestrator.record.spec import RecordedSpec
+from orchestrator.worker.cuda_only import needed_cuda
 
 
 def kernel_advice(error: BaseException, spec: RecordedSpec) -> str | None:
@@ -27,4 +28,8 @@ def kernel_advice(error: BaseException, spec: RecordedSpec) -> str | None:
         )
     if spec.strict_kernels and "does not have a deterministic implementation" in message:
         return "checks.level=exact allows only deterministic kernels on CUDA. Use checks.level=rounding."
+    if spec.device == "cpu" and (needed := needed_cuda(error)):
+        if not spec.cpu_bridge:
+            return f"{needed} needs CUDA, and cpu_bridge is off."
+        return f"{needed} exists only on CUDA, and the CPU bridge has no stand-in for it. Turn it off, or run on GPUs."
     return None

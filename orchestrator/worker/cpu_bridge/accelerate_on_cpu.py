@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.worker.cpu_bridge import stand_ins
 from orchestrator.worker.patches import around, exists, find
 from orchestrator.worker.patches.imports import when_imported
 
@@ -19,6 +20,7 @@ def _promote_to_fsdp(original: Callable[..., None], state: Any, *args: Any, **kw
         return
     state.distributed_type = find("accelerate.state", "PartialState._shared_state")["distributed_type"] = kinds.FSDP
     state.fsdp_plugin = plugin
+    stand_ins.note("the GPUs of accelerate's FSDP")
     if state.mixed_precision != "no":
         plugin.set_mixed_precision(state.mixed_precision)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.worker.cpu_bridge import stand_ins
 from orchestrator.worker.patches import around
 
 
@@ -27,6 +28,11 @@ def _copy_gathered_state(original: Callable[..., None], *args: Any, **kwargs: An
     original(**inspect.signature(original).bind(*args, **kwargs).arguments | {"cpu_offload": False})
 
 
+def _unpinned(original: Callable[..., Any], tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    stand_ins.note("pinned memory")
+    return tensor
+
+
 def install() -> None:
     around("torch.distributed.fsdp", "FullyShardedDataParallel.__init__", _without_device_index)
     around(
@@ -45,4 +51,4 @@ def install() -> None:
         "CPUOffloadPolicy.__init__",
         lambda original, self, *_, **__: original(self, pin_memory=False),
     )
-    around("torch", "Tensor.pin_memory", lambda original, tensor, *_, **__: tensor)
+    around("torch", "Tensor.pin_memory", _unpinned)

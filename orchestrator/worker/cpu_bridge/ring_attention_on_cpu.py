@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
+from orchestrator.worker.cpu_bridge import stand_ins
 from orchestrator.worker.patches import exists, find
 from orchestrator.worker.patches.ring_attention import MODULE
 
@@ -15,6 +16,7 @@ def _ring(template: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any],
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     if named.get("attn_mask") is not None:
         raise NotImplementedError("Ring attention cannot take an attention mask.")
+    stand_ins.note("the CUDA kernel of ring attention")
     mesh = named["query"].device_mesh
     local = {name: value._local_tensor if isinstance(value, DTensor) else value for name, value in named.items()}
     results = find(MODULE, template)(mesh.get_group(), _SEQUENCE, op, **local, **extra)

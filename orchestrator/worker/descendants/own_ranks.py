@@ -16,13 +16,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from orchestrator.worker.descendants.lineage import Lineage
-from orchestrator.worker.patches import around, lightning_packages
+from orchestrator.worker.patches import around, find, lightning_packages
 from orchestrator.worker.patches.imports import when_imported
 
 _LAUNCHED = "TWINRUN_FOLLOW_LAUNCHED"  # set once the first copy has become a launcher: `torchrun` or `other`
 _SURPLUS = signal.SIGURG  # which no training script uses
 _AGENT = re.compile(r"TORCHELASTIC_.*")
-# Lightning would take SLURM's one task for the whole world.
+# A launcher would take SLURM's one task for the whole world.
 _PLACE = re.compile(r"TORCHELASTIC_.*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID)")
 
 
@@ -98,6 +98,10 @@ class _OwnRanks:
         return original(*call.args, **call.kwargs)
 
 
+def _hide_slurm(module: str) -> None:
+    find(module, "SLURMEnvironment").detect = staticmethod(lambda: False)
+
+
 def watch(lineage: Lineage) -> None:
     from orchestrator.worker.patches.process_groups import around_group_function  # imports torch
 
@@ -108,3 +112,6 @@ def watch(lineage: Lineage) -> None:
     for package in (*lightning_packages.TRAINER, *lightning_packages.FABRIC):
         module = f"{package}.strategies.launchers.subprocess_script"
         when_imported(module, functools.partial(around, module, "_SubprocessScriptLauncher.launch", hooks.lightning))
+    for package in lightning_packages.FABRIC:  # a run's ranks are never SLURM's tasks
+        module = f"{package}.plugins.environments.slurm"
+        when_imported(module, functools.partial(_hide_slurm, module))

@@ -1,0 +1,92 @@
+"""Reads the code that is asking for CUDA, to tell code that can do without from code that cannot."""
+
+import ast
+import functools
+import linecache
+import sys
+from pathlib import Path
+from types import FrameType
+
+_TWINRUN = str(Path(__file__).parents[1])
+_STARTERS = ("run_script", "_bootstrap")  # the functions that start a script, and a child of multiprocessing
+_EXITS = ("sys.exit", "exit", "quit", "parser.error")
+
+
+def calling_frame() -> FrameType | None:
+    """The nearest frame that is not twinrun's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_TWINRUN):
+        frame = frame.f_back
+    return frame
+
+
+def is_scripts_own(frame: FrameType | None) -> bool:
+    """Whether this is code of the script, or of a module beside it or in the working folder, and not a library's."""
+    if frame is None:
+        return False
+    if frame.f_globals.get("__name__") in ("__main__", "__mp_main__"):
+        return True
+    file = Path(frame.f_code.co_filename).absolute()
+    is_installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return not is_installed and any(file.is_relative_to(folder) for folder in (Path.cwd(), sys.path[0]))
+
+
+@functools.cache
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # the file has changed since it was started
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Assert | ast.If | ast.Try | ast.With)]
+
+
+def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _gives_up(block: list[ast.stmt]) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
+        return ast.unparse(last.value.func) in _EXITS
+    return isinstance(last, ast.Raise)
+
+
+def _demands(statement: ast.stmt, line: int) -> bool:
+    if not (isinstance(statement, ast.Assert | ast.If) and _spans(statement.test, line)):
+        return False
+    negations = (node for node in ast.walk(statement.test) if isinstance(node, ast.UnaryOp))
+    negated = any(isinstance(node.op, ast.Not) and "cuda" in ast.unparse(node.operand) for node in negations)
+    if isinstance(statement, ast.Assert):
+        return not negated
+    return _gives_up(statement.body if negated else statement.orelse)
+
+
+def demands_yes(frame: FrameType | None) -> bool:
+    """Whether the script is at an `assert`, or at an `if` that ends it, unless the answer about CUDA is yes."""
+    if frame is None or not is_scripts_own(frame):
+        return False
+    return any(_demands(statement, frame.f_lineno) for statement in _statements(frame.f_code.co_filename))
+
+
+def _handles_failed_import(handler: ast.ExceptHandler) -> bool:
+    caught = ast.unparse(handler.type) if handler.type else "Exception"
+    fits = any(name in caught for name in ("ImportError", "ModuleNotFoundError", "Exception"))
+    return fits and not _gives_up(handler.body)
+
+
+def _guards(statement: ast.stmt, line: int) -> bool:
+    if not (isinstance(statement, ast.Try | ast.With) and any(_spans(inner, line) for inner in statement.body)):
+        return False
+    if isinstance(statement, ast.With):
+        return any("suppress" in ast.unparse(item.context_expr) for item in statement.items)
+    return any(map(_handles_failed_import, statement.handlers))
+
+
+def survives_failed_import(frame: FrameType | None) -> bool:
+    """Whether this frame, or one that called it, would catch an ImportError and go on."""
+    while frame and frame.f_code.co_name not in _STARTERS:
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        if not file.startswith(_TWINRUN) and any(_guards(statement, line) for statement in _statements(file)):
+            return True
+        frame = frame.f_back
+    return False

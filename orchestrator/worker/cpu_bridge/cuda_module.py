@@ -1,0 +1,150 @@
+"""Stands in for the functions of `torch.cuda` that raise without a GPU.
+
+Libraries are still told that there is none, so they keep to their CPU kernels. So is a script that can do without.
+"""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from orchestrator.worker.cpu_bridge import callers, stand_ins
+from orchestrator.worker.patches import around
+
+_NAME = "CPU in place of a GPU"
+_CAPABILITY = (8, 0)  # the first with bf16
+_MEMORY = 80 * 2**30
+_DO_NOTHING = (
+    "init",
+    "synchronize",
+    "set_stream",
+    "reset_peak_memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "set_per_process_memory_fraction",
+    "nvtx.range_push",
+    "nvtx.range_pop",
+    "nvtx.mark",
+)
+
+
+class _Event:
+    """CPU work is done when its call returns, so there is never anything to wait for."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        stand_ins.note("CUDA streams and events")
+        self._seconds = time.perf_counter()
+
+    def record(self, stream: Any = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return 1000 * (end._seconds - self._seconds)
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, other: Any = None) -> None:
+        pass
+
+    synchronize = wait
+
+
+class _Stream(contextlib.nullcontext[None]):
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+        stand_ins.note("CUDA streams and events")
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self, other: Any = None) -> None:
+        pass
+
+    wait_stream = wait_event = synchronize
+
+
+class _Device(contextlib.nullcontext[None]):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+
+
+class _CurrentDevice:
+    def __init__(self) -> None:
+        self._index = 0
+
+    def set(self, device: Any) -> None:
+        self._index = device if isinstance(device, int) else torch.device(device).index or 0
+
+    def get(self) -> int:
+        return self._index
+
+
+def _answer(name: str, answer: Callable[..., Any]) -> None:
+    def stand_in(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            stand_ins.note(f"torch.{name}")
+        return answer(*args, **kwargs)
+
+    around("torch", name, stand_in)
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+def _yes_if_demanded(original: Callable[..., bool], *_: Any, **__: Any) -> bool:
+    if torch.compiler.is_compiling() or not callers.demands_yes(callers.calling_frame()):
+        return False
+    stand_ins.note(f"torch.cuda.{original.__name__}")
+    return True
+
+
+def _count_for_script(ranks: int, original: Callable[[], int]) -> int:
+    if torch.compiler.is_compiling() or not callers.is_scripts_own(callers.calling_frame()):
+        return 0
+    stand_ins.note("torch.cuda.device_count")
+    return max(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def _set_random_state(state: torch.Tensor, device: Any = None) -> None:
+    """The CPU's generator draws for the device too. A real GPU's state, from a checkpoint, does not fit it."""
+    if state.shape == torch.get_rng_state().shape:
+        torch.set_rng_state(state)
+
+
+def install(ranks_on_node: int) -> None:
+    current, (major, minor) = _CurrentDevice(), _CAPABILITY
+    properties = SimpleNamespace(name=_NAME, total_memory=_MEMORY, major=major, minor=minor, multi_processor_count=1)
+    answers: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(_DO_NOTHING, _always(None)),
+        "set_device": current.set,
+        "current_device": current.get,
+        "get_device_name": _always(_NAME),
+        "get_device_capability": _always(_CAPABILITY),
+        "get_device_properties": _always(properties),
+        "mem_get_info": _always((_MEMORY, _MEMORY)),
+        "memory_summary": _always(_NAME),
+        "get_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "set_rng_state": _set_random_state,
+    }
+    for name, answer in answers.items():
+        _answer(f"cuda.{name}", answer)
+    _answer("accelerator.set_device_idx", current.set)
+    if hasattr(torch.accelerator, "set_device_index"):  # its name from torch 2.7
+        _answer("accelerator.set_device_index", current.set)
+    for name in ("stream", "current_stream", "default_stream"):
+        around("torch.cuda", name, _Stream)
+    vars(torch.cuda).update(Stream=_Stream, Event=_Event, device=_Device)
+    around("torch.cuda", "is_available", _yes_if_demanded)
+    around("torch.cuda", "is_bf16_supported", _yes_if_demanded)
+    around("torch.cuda", "device_count", functools.partial(_count_for_script, ranks_on_node))
