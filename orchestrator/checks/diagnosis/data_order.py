@@ -51,14 +51,14 @@ def _order(baseline: Run, candidate: Run, step: int) -> Iterator[str]:
     has_loader = _passes(candidate) is not None
     ours, theirs = ({rank.random_batches for rank in run.observed} - {None} for run in (baseline, candidate))
     if step > 1 and step in (_passes(candidate) or ()):
-        yield f"the sides shuffle the epoch that begins at step {step} otherwise"
+        yield f"the sides shuffle the epoch that begins at step {step} in another order"
+    elif len({rank.data.seed for rank in candidate.observed if rank.data}) > 1:
+        yield "each of the candidate's ranks has a seed of its own, and so draws other rows or noise than one rank does"
     elif has_loader and other_ranks:
         yield (
-            "a shuffled order must not depend on the number of ranks: give the DataLoader a seeded generator, or "
-            "accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
+            "if the DataLoader shuffles, its order must not depend on the number of ranks: give it a seeded generator, "
+            "or give accelerate a DataLoaderConfiguration(use_seedable_sampler=True)"
         )
-    elif len({rank.data.seed for rank in candidate.observed if rank.data}) > 1:
-        yield "each of the candidate's ranks has a seed of its own, and so draws other batches than one rank does"
     elif ours and theirs and ours != theirs:
         yield "the script draws other random numbers for its batches on each side, as sampling and masking do"
 
