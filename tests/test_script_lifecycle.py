@@ -3,10 +3,13 @@
 import pytest
 
 from benchmarks.pairs import launch_pairs
+from orchestrator.commands.plan import as_requested
 from orchestrator.config.overrides import format_value
 from orchestrator.errors import UsageError
+from orchestrator.record.run import open_run
+from orchestrator.worker.crash_site import other_missing_packages
 from tests.selection import cases, selected_cases
-from tests.support import SCRIPTS, plan_for, setting
+from tests.support import LAPTOP, SCRIPTS, plan_for, plan_on, request_for, setting
 from tests.test_scripts import all_said
 
 SCRIPT = setting("recipe.path", SCRIPTS / "lifecycle.py")
@@ -63,6 +66,24 @@ CASES = {
     "other moment shipped": (pair(KEEPS, "clears_moment"), "fail", "optimizer.state.0.exp_avg in shipped.pt is off"),
     "other score": (pair(KEEPS, "score=0.25"), "pass", "score in scores.json (0.25 against the baseline's 0.5)"),
     "norm recomputed": (pair("norm", "recomputes", EXACT), (1, "forward"), "updates its buffers a second time"),
+    "crashes at the end": (pair(KEEPS, "crashes=5", DP), "error", "5 steps that both sides finished, the runs agree"),
+    "crashes midway": (pair(KEEPS, "crashes=2", "train.steps=5"), "error", "2 steps that both sides finished, the"),
+    "wrong, then crashes": (pair(KEEPS, "parts=2 crashes=2"), (1, "gradient"), "besides, the candidate crashed"),
+    "baseline crashes late": (pair("crashes=5", "x", EXACT), "error", "In the 5 steps that both sides finished"),
+    "baseline cannot start": (pair("steps=many", "", DP), "error", "The baseline crashed: it raised ValueError"),
+    "baseline takes no step": (pair("steps=0", "", DP), "error", "it took no optimizer step"),
+    "two keys ignored": (
+        pair(KEEPS, "", "candidate.train.grad_accum=2", "candidate.train.activation_checkpointing=true"),
+        "error", "); train.activation_checkpointing was to be on",
+    ),
+    "divided late": (pair(KEEPS, "parts=4 divides"), "pass", "the candidate's times 0.25"),
+    "not divided": (pair(KEEPS, "parts=4"), (1, "gradient"), "the factor is in the loss already"),
+    "not divided, uneven": (pair("uneven", "parts=2"), (1, "loss"), "about 2 times too large"),
+    "other type": (
+        pair("dtype=float32", "dtype=bfloat16", EXACT), (1, "update"), "cause: the candidate holds its weights in bf16"
+    ),
+    "masked": (pair("masks", "", DP), "pass", "at most"),
+    "masked, other heat": (pair("masks", "heat=1.001"), (1, "forward"), "first appears in the output of 4"),
 }  # fmt: skip
 
 
@@ -96,11 +117,64 @@ def test_only_the_sides_keep_what_they_saved(launched):
     assert (kept, sketched) == ({False}, {False, True})
 
 
+@pytest.mark.parametrize("name", ["baseline cannot start", "baseline takes no step"])
+@pytest.mark.ranks
+def test_nothing_else_starts_when_the_baseline_does_not_train(launched, name):
+    planned = next(found.point for found in launched.pairs if found.point.axes["case"] == name)
+    started = [run for run in planned.runs if (launched.folder / run.folder / "logs").exists()]
+    assert started == [planned.baseline]
+
+
+@cases("crashes at the end")
+@pytest.mark.ranks
+def test_a_crash_is_shown_at_the_scripts_own_line(launched):
+    planned = next(found.point for found in launched.pairs if found.point.axes["case"] == "crashes at the end")
+    run = open_run(launched.folder / planned.candidate.folder)
+    line = (SCRIPTS / "lifecycle.py").read_text().partition("the share is gone")[0].count("\n") + 1
+    assert run.fault.message == f"rank 0 raised OSError: the share is gone (at line {line} of lifecycle.py)"
+    assert ("orchestrator" in run.fault.traceback, run.probed_steps, len(run.losses)) == (False, 5, 5)
+
+
+@cases("divided late", "not divided")
+@pytest.mark.ranks
+def test_a_factor_on_the_loss_hides_in_neither_the_plot_nor_the_usual_rule(launched):
+    right, wrong = (
+        next(check for check in judgement_of(launched, name).checks if check.name == "loss")
+        for name in ("divided late", "not divided")
+    )
+    assert (right.curve.factor, wrong.curve.factor, wrong.verdict) == (0.25, 1, "fail")
+    assert wrong.curve.candidate[0] == pytest.approx(4 * wrong.curve.baseline[0])
+    assert not (right.details["within_2_percent"] or wrong.details["within_2_percent"])
+
+
+def test_every_missing_package_is_named_at_once(tmp_path):
+    (script := tmp_path / "train.py").write_text("import json, not_here\nfrom nor_this.part import x\nimport nor_that")
+    advice = other_missing_packages(ModuleNotFoundError(name="not_here"), str(script))
+    assert advice == "This Python also lacks nor_this, nor_that, which the script imports."
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name"),
+    [
+        (pair("", "", DP), "lifecycle dp_replicate=2"),
+        (pair("--lr 1 --data /a/b/c.txt", "--fused"), "lifecycle --fused"),
+        ([SCRIPT, "recipe.args='--lr 1 -x'", "candidate.recipe.args='--lr /a/b/c -x'"], "lifecycle --lr c"),
+        ([SCRIPT, "baseline.recipe.args=--eager"], "lifecycle without --eager"),
+        (pair("", "--option " * 30), "lifecycle --option --option --option --option ..."),
+    ],
+)
+def test_a_pair_is_named_after_its_script_and_what_differs(overrides, name):
+    request = request_for("+experiment=script", *overrides)
+    plan = as_requested(plan_on(LAPTOP, request), request)
+    assert (plan.name, plan.pairs[0].name) == ("lifecycle", name)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ([SCRIPT, *RESTART], "a script that saves in {output_dir}"),
         (pair("", "", *RESTART, "train.steps=2"), "steps below train.steps"),
+        (pair("", "", DP, "train.lr=1", "train.seed=1"), "train.lr would be ignored.*only through {seed}"),
         (pair("", "x", RESTART[1]), "needs a side that resumes"),
         (pair("", "", RESTART[0], "recipe.resume_args='--from \"a'"), "Close the quote"),
         (pair("", "", RESTART[0], "recipe.resume_args='--hub_token abcdefghijkl'"), "holds a credential"),

@@ -59,7 +59,7 @@ def _check_batch(case: Case, evidence: Evidence, differing: list[BatchDifference
     if ours != theirs and case.has_script:
         summary = (
             f"the global batch has {theirs:g} rows in the candidate and {ours:g} in the baseline, and they are copies "
-            "of the same ones: the ranks or micro-batches do not split the data"
+            f"of the same ones: the {'ranks' if case.has_several_ranks else 'micro-batches'} do not split the data"
         )
         return Check("batch", "error", summary)
     when = "every step at which they were seen" if comparison.unseen_batches else "every step"

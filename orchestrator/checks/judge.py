@@ -1,6 +1,7 @@
 """Puts the checks together into one verdict."""
 
 import dataclasses
+from collections.abc import Iterator
 
 from orchestrator.checks import batches, completeness, effect, replayed, restarts, scripts, tensors, zero
 from orchestrator.checks.case import Case
@@ -10,7 +11,7 @@ from orchestrator.checks.diagnosis.stages import stage_findings
 from orchestrator.checks.dropout import check_dropout
 from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
-from orchestrator.checks.logged import check_grad_norm, check_loss
+from orchestrator.checks.logged import after_gradients, check_grad_norm, check_loss
 from orchestrator.checks.numeric.derived import Weights
 from orchestrator.checks.numeric.limits import bit_identical
 from orchestrator.checks.numeric.noise import unrepeatable
@@ -37,31 +38,36 @@ def _incomplete(case: Case) -> str | None:
     return None
 
 
-def _obstacle(case: Case, proofs: list[Check]) -> str | None:
-    """Why the two runs are not compared at all, if they are not."""
-    for side, run in case.sides.items():
-        if reason := restarts.never_resumed(side, run):
-            return reason
+def _obstacles(case: Case, proofs: list[Check]) -> Iterator[str | None]:
     for proof in proofs:
         if proof.verdict != "pass":
-            return f"{proof.summary[0].upper()}{proof.summary[1:]}."
-    if problem := replayed.not_replayed(case.candidate):
-        return problem
+            yield f"{proof.summary[0].upper()}{proof.summary[1:]}."
+    yield replayed.not_replayed(case.candidate) if proofs[0].verdict == "pass" else None
     if unrepeated := unrepeatable(case.samples, case.unit):
         mend = "Seed torch, random and numpy in the script, as transformers.set_seed does"
         weights = ", or set copy_weights=true" if unrepeated.in_weights else ""
-        return f"The baseline does not repeat itself: run again, it {unrepeated.how}. {mend}{weights}."
+        yield f"The baseline does not repeat itself: run again, it {unrepeated.how}. {mend}{weights}."
+    yield scripts.incomparable(case.baseline, case.candidate, case.level)
+
+
+def _obstacle(case: Case, proofs: list[Check]) -> str | None:
+    """Why the two runs are not compared at all, if they are not. It gives every reason, so that one edit can do."""
+    for side, run in case.sides.items():
+        if reason := restarts.never_resumed(side, run):
+            return reason
+    if reasons := " ".join(filter(None, _obstacles(case, proofs))):
+        return reasons
     probed = case.baseline.probed_steps and case.candidate.probed_steps
     has_limits = case.at_floor or any(sample.kind == "rounding" for sample in case.samples)
     if probed and case.level == "rounding" and not has_limits:
         return "The baseline has no noise runs, from which the limits for rounding come."
-    return scripts.incomparable(case.baseline, case.candidate, case.level)
+    return None
 
 
 def _what_training_left(case: Case, evidence: Evidence, checks: list[Check]) -> list[Check]:
     """The checks on a script's copies and files. Once training itself differs, they would only repeat that."""
     trained_alike = not any(check.divergence for check in checks) and case.baseline.steps == case.candidate.steps
-    if not (trained_alike and case.baseline.is_script and case.candidate.is_script):
+    if case.has_crashed or not (trained_alike and case.baseline.is_script and case.candidate.is_script):
         return []
     weights = Weights(case, evidence)
     return list(filter(None, (check_copies(case, weights), check_saved_files(case, evidence, weights))))
@@ -97,10 +103,12 @@ def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
     checks = [loss, check_grad_norm(case, evidence)]
     if evidence:
         checks += _probe_checks(case, evidence, loss)
+        checks[0] = after_gradients(loss, checks)
     else:
         checks += [Check(name, "not_checked", "the probe was off") for name in _PROBED]
     runs = case.baseline, case.candidate
-    others = completeness.check_steps(*runs), check_memory_saving(*runs, case.settings.memory_saving)
+    steps = None if case.has_crashed else completeness.check_steps(*runs)
+    others = steps, check_memory_saving(*runs, case.settings.memory_saving)
     return [*checks, *filter(None, others), *check_dropout(*runs)]
 
 

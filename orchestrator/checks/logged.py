@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -44,10 +45,11 @@ def _check(
         )
         if evidence and evidence.limits.drift is not None:
             noise[: evidence.comparison.steps] *= evidence.limits.drift[: len(noise)]
+    finished = min(case.baseline.steps, case.candidate.steps) if case.has_crashed else None
     return check_series(
         name,
-        series(case.baseline),
-        [factor * value for value in series(case.candidate)],
+        series(case.baseline)[:finished],
+        [factor * value for value in series(case.candidate)[:finished]],
         rtol=rtol if asked.rtol is None else asked.rtol,
         atol=atol if asked.atol is None else asked.atol,
         noise=noise,
@@ -76,20 +78,55 @@ def check_grad_norm(case: Case, evidence: Evidence | None) -> Check:
     return dataclasses.replace(check, summary=f"{check.summary}; as the probe saw it")
 
 
+def _gradients_share(factor: float, evidence: Evidence | None) -> bool:
+    """Whether the first gradients are off as the loss is. The script has then never divided the factor out."""
+    if evidence is None or factor == 1:
+        return False
+    gradient = evidence.comparison["gradient"]
+    ours, theirs = (norm[0][gradient.compared[0]].norm() for norm in (gradient.norm, gradient.other_norm))
+    return bool((factor * theirs / ours).log().abs() < abs(math.log(factor)) / 2)
+
+
+def _showing_factor(check: Check, factor: float) -> Check:
+    """The check of a loss that was multiplied by a factor, which no part of a report may hide."""
+    scaled = f"the candidate's times {factor:g}"
+    return dataclasses.replace(
+        check,
+        summary=f"{check.summary}, {scaled}",
+        details=check.details | {"backward_factor": factor, "within_2_percent": False},
+        findings=tuple(f"{finding}, taking {scaled}" for finding in check.findings),
+        curve=check.curve and dataclasses.replace(check.curve, factor=factor),
+    )
+
+
+def _check_backward_loss(case: Case, evidence: Evidence | None, factor: float = 1.0) -> Check:
+    check = _check(case, "loss", lambda run: run.backward_losses, case.settings.loss, evidence, factor)
+    if check.verdict == "not_checked":
+        return dataclasses.replace(
+            check, summary="backward was given no single number, and {loss_file} was not written"
+        )
+    details = check.details | {"backward_factor": 1.0}
+    check = dataclasses.replace(check, summary=f"{check.summary}; as backward saw it", details=details)
+    return check if factor == 1 else _showing_factor(check, factor)
+
+
+def after_gradients(loss: Check, checks: list[Check]) -> Check:
+    """A loss that is off by a count alone could have been mended later, so it is the gradients that first differ."""
+    first = next((check.divergence for check in checks if check.name == "gradients"), None)
+    if first and loss.details.get("off_by_a_count"):
+        return dataclasses.replace(loss, divergence=first, findings=())
+    return loss
+
+
 def check_loss(case: Case, evidence: Evidence | None) -> Check:
     """What scripts log is compared only with its like."""
     runs = case.baseline, case.candidate, *(sample.run for sample in case.samples)
     if not case.has_script or all(run.logged for run in runs):
         return _check(case, "loss", lambda run: run.losses, case.settings.loss, evidence)
     factor = scripts.loss_factor(case.baseline, case.candidate) if case.baseline.probed_steps else 1.0
-    check = _check(case, "loss", lambda run: run.backward_losses, case.settings.loss, evidence, factor)
-    if check.verdict == "not_checked":
-        return dataclasses.replace(
-            check, summary="backward was given no single number, and {loss_file} was not written"
-        )
-    scaled = f", the candidate's times {factor:g}" if factor != 1 else ""
-    return dataclasses.replace(
-        check,
-        summary=f"{check.summary}; as backward saw it{scaled}",
-        details=check.details | {"backward_factor": factor},
-    )
+    scaled = _check_backward_loss(case, evidence, factor)
+    if not _gradients_share(factor, evidence):
+        return scaled
+    plain = _check_backward_loss(case, evidence)
+    off_by_a_count = not (scaled.divergence and scaled.divergence.step == 1)
+    return dataclasses.replace(plain, details=plain.details | {"off_by_a_count": off_by_a_count})

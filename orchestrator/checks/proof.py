@@ -39,18 +39,25 @@ def _show(value: Any) -> str:
     return str(value or "none")
 
 
-def _problem(segment: Segment) -> str | None:
-    spec = segment.spec
+def _refuted(spec: RecordedSpec, seen: Observed, rank: int, *, crashed: bool) -> Iterator[str]:
+    for claim in _claims(spec, seen):
+        if claim.seen is NOT_SEEN or claim.seen == claim.asked or (crashed and claim.what == "train.steps"):
+            continue
+        hint = claim.hint or ("cpu_bridge is off" if spec.device == "cpu" and not seen.cpu_bridge else "")
+        problem = f"{claim.what} was to be {_show(claim.asked)}, but on rank {rank} it was {_show(claim.seen)}"
+        yield f"{problem} ({hint})" if hint else problem
+
+
+def _problem(segment: Segment, *, crashed: bool) -> str | None:
+    """What the first rank that has anything wrong did not do. A script's user is told all of it at once."""
     for rank, seen in enumerate(by_rank(segment.observed)):
+        who, whose = (f"rank {rank}", f"rank {rank}'s") if segment.observed[1:] else ("it", "its")
         if not seen.steps and seen.steps_of_no_model:
-            return f"rank {rank}'s optimizer stepped, but no nn.Module was seen to be called with gradients on"
+            return f"{whose} optimizer stepped, but no nn.Module was seen to be called with gradients on"
         if not seen.steps:
-            return f"rank {rank} took no optimizer step (of a torch.optim.Optimizer)"
-        for claim in _claims(spec, seen):
-            if claim.seen is not NOT_SEEN and claim.seen != claim.asked:
-                hint = claim.hint or ("cpu_bridge is off" if spec.device == "cpu" and not seen.cpu_bridge else "")
-                problem = f"{claim.what} was to be {_show(claim.asked)}, but on rank {rank} it was {_show(claim.seen)}"
-                return f"{problem} ({hint})" if hint else problem
+            return f"{who} took no optimizer step (of a torch.optim.Optimizer)"
+        if problems := list(_refuted(segment.spec, seen, rank, crashed=crashed)):
+            return "; ".join(problems if segment.spec.is_script else problems[:1])
     return None
 
 
@@ -92,11 +99,19 @@ def _unplanned_ranks(segment: Segment, other: Run) -> str | None:
     return None
 
 
+def _problem_of(run: Run, other: Run) -> str | None:
+    """What this side did not do of what was asked."""
+    found = (_unplanned_ranks(one, other) or _problem(one, crashed=bool(run.fault)) for one in run.segments)
+    return next(filter(None, found), None)
+
+
 def check_feature(baseline: Run, candidate: Run) -> Check:
-    for side, run, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
-        for segment in run.segments:
-            if problem := _unplanned_ranks(segment, other) or _problem(segment):
-                return Check("feature", "error", f"the {side} did not do what was asked: {problem}")
+    ours, theirs = _problem_of(baseline, candidate), _problem_of(candidate, baseline)
+    if ours:
+        besides = f". Nor did the candidate: {theirs}" if theirs and theirs != ours and candidate.is_script else ""
+        return Check("feature", "error", f"the baseline did not do what was asked: {ours}{besides}")
+    if theirs:
+        return Check("feature", "error", f"the candidate did not do what was asked: {theirs}")
     stages = stage_table(candidate.observed)
     summary = "; then ".join(_describe(across_stages(segment.observed, 0)) for segment in candidate.segments)
     return Check("feature", "pass", summary, {"stages": stages} if stages else {})

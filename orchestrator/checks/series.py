@@ -72,6 +72,16 @@ def _nearer(ours: torch.Tensor, theirs: torch.Tensor, slack: torch.Tensor) -> to
     return theirs.where(slack[: len(ours)] == 0, ours + difference.sign() * remaining)
 
 
+def _whole_ratio(ratio: float) -> str:
+    """Words for a ratio that is near a whole number, or near the inverse of one."""
+    if not 1e-4 < ratio < 1e4:
+        return ""
+    times = max(ratio, 1 / ratio)
+    if round(times) < 2 or abs(times / round(times) - 1) > 0.05:
+        return ""
+    return f", about {round(times)} times too {'large' if ratio > 1 else 'small'}"
+
+
 def _judge(
     name: Quantity, baseline: torch.Tensor, candidate: torch.Tensor, tolerance: _Tolerance, steps: Sequence[int]
 ) -> Check:
@@ -95,7 +105,10 @@ def _judge(
 
     if not _are_close(ours, theirs, rtol, atol):
         index = int((~torch.isclose(theirs, ours, rtol=rtol, atol=atol)).nonzero()[0])
-        return failure(index, f"the {name} is {candidate[index]:.8g} against the baseline's {baseline[index]:.8g}")
+        ratio = _whole_ratio(float(candidate[index] / baseline[index]))
+        return failure(
+            index, f"the {name} is {candidate[index]:.8g} against the baseline's {baseline[index]:.8g}{ratio}"
+        )
     if sound < shared and broken[0] == broken[1]:
         return Check(name, "error", f"the {name} is NaN or infinite on both sides from step {steps[sound]}", details)
     if sound < shared:

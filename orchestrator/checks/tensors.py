@@ -1,5 +1,6 @@
 """The checks on the probe's record. Each finds its first failing step, and says what the failure looks like."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.diagnosis.findings import NOUNS, first_in_backward, tensor_findings
+from orchestrator.checks.diagnosis.weight_types import other_types
 from orchestrator.checks.evidence import Evidence, decibels
 from orchestrator.checks.numeric.limits import fitted_scale
 from orchestrator.checks.renames import suggest_rename
@@ -80,7 +82,12 @@ def check_weights(evidence: Evidence) -> Check:
             f'{unmatched[0]}. If only names differ, map them: "candidate.recipe.rename={{{pairs}}}"'
         )
         return Check("weights", "error", summary, {"unmatched": unmatched, "rename": rename})
-    return success("weights", evidence, "weights")
+    agreed = success("weights", evidence, "weights")
+    if types := other_types(ours, theirs):
+        return dataclasses.replace(
+            agreed, summary=f"{agreed.summary}; {types}", details=agreed.details | {"types": types}
+        )
+    return agreed
 
 
 def check_parameters(name: str, evidence: Evidence, quantity: str, reported_as: Quantity) -> Check:

@@ -47,6 +47,7 @@ class Curve:
     baseline: list[float]
     candidate: list[float]
     tolerance: list[float]
+    factor: float = 1.0  # by which the candidate's values have been multiplied
 
 
 @dataclass(frozen=True)

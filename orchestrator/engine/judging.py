@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.crashes import nothing_to_compare, with_crash
 from orchestrator.checks.follow_ups import next_follow_up, with_follow_ups
 from orchestrator.checks.judge import judge, judge_without_noise
 from orchestrator.checks.low_precision import check_low_precision
@@ -34,31 +35,12 @@ Noise = Callable[[], list[Sample]]
 Review = Callable[[Pair, Judgement, Run, Noise], Judgement]
 
 _SHARED = operator.attrgetter("shared")
-_FAULTS = {
-    "python_error": "crashed",
-    "out_of_memory": "ran out of memory",
-    "dead_rank": "lost a rank",
-    "timeout": "timed out",
-    "hang": "hung",
-    "port_taken": "found its port taken",
-    "disk_full": "could not write to disk",
-    "not_started": "could not start",
-    "preempted": "was interrupted",
-    "cancelled": "was stopped",
-    "rejected": "was rejected",
-    "changed": "was not started",
-    "job_failed": "was not started",
-    "no_checkpoint": "left no checkpoint to resume from",
-    "unreadable": "cannot be compared",
-    "bad_record": "left an unusable record",
-}
 
 
 def _unfit(roles: dict[str, Run]) -> Judgement | None:
     """The error of runs that cannot be judged at all; None if they can."""
-    for role, run in roles.items():
-        if run.fault:
-            return Judgement("error", f"The {role} {_FAULTS[run.fault.kind]}: {run.fault.message.rstrip('.')}.")
+    if error := nothing_to_compare(roles):
+        return error
     if reason := resumed_unasked(roles):
         return Judgement("error", reason)
     return None
@@ -66,16 +48,21 @@ def _unfit(roles: dict[str, Run]) -> Judgement | None:
 
 def _judge_sides(case: Case) -> Judgement | None:
     """The judgement that the two sides give by themselves; None if it needs the noise runs."""
-    return _unfit(case.sides) or judge_without_noise(case)
+    if error := _unfit(case.sides):
+        return error
+    judgement = judge_without_noise(case)
+    return judgement and with_crash(judgement, case, case.sides)
 
 
 def _judge_runs(case: Case, noise_runs: list[Run], noise: Noise) -> Judgement:
     """`case` lacks its samples, which are measured only if the runs can be judged at all."""
-    if error := _unfit(case.sides | {f"noise run {run.folder.name}": run for run in noise_runs}):
+    roles = case.sides | {f"noise run {run.folder.name}": run for run in noise_runs}
+    if error := _unfit(roles):
         return error
     if case.baseline.steps and not all(run.steps for run in noise_runs):
         return Judgement("error", "The baseline does not repeat itself: run again, it took no optimizer step.")
-    return judge(dataclasses.replace(case, samples=noise() if case.baseline.probed_steps else []))
+    judgement = judge(dataclasses.replace(case, samples=noise() if case.baseline.probed_steps else []))
+    return with_crash(judgement, case, roles)
 
 
 def _contained(judging: Callable[[], Found]) -> Found | Judgement:
@@ -231,7 +218,7 @@ class Judging:
 
     def _next(self, pair: Pair) -> FollowUp | None:
         asked, done, baseline = self._asked[pair.name], self._done[pair.name], self._run(pair.baseline)
-        if not (pair.follow_ups and asked.checks):
+        if not (pair.follow_ups and asked.checks) or baseline.fault or self._run(pair.candidate).fault:
             return None
         low = self._case(pair, pair.runs, pair.checks).has_low_precision
         planned = {one.controls: one for one in pair.follow_ups}

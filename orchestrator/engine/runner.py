@@ -11,11 +11,14 @@ from orchestrator.engine.result import Outcome
 from orchestrator.engine.script_output import missing_checkpoint, record_output
 from orchestrator.engine.threads import import_checks, one_thread
 from orchestrator.launchers import Job
+from orchestrator.launchers.gates import baselines_of
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Fault, Run, open_run, seal
 from orchestrator.store.cache import Cache, finished_run
 from orchestrator.store.keys import Keys
+
+_NO_STEP = Fault("no_step", "no optimizer step was taken", files.LOGS)
 
 
 def _how_it_ended(run: Run) -> str:
@@ -36,6 +39,7 @@ class Runner:
         self._plan, self._folder, self._keys, self._progress = plan, folder.resolve(), keys, progress
         self._cache, self._fingerprints = cache, fingerprints
         self._secrets = plan.secrets()
+        self._baselines = baselines_of(plan)
         self.outcomes: dict[str, Outcome] = {}
 
     def outstanding(self, wanted: Iterable[PlannedRun]) -> list[PlannedRun]:
@@ -51,7 +55,7 @@ class Runner:
                 self._progress.ended(run, "not needed")
             elif not (self._keep(run) if keep_faults else self._reuse(run)):
                 variables = self._fingerprints.watch_variables(run.spec) if self._fingerprints else {}
-                jobs.append(Job(run, self._folder / run.folder, variables))
+                jobs.append(Job(run, self._folder / run.folder, variables, self._baselines.get(run, ())))
                 needed.update([run.after] if run.after else [])
         return jobs[::-1]
 
@@ -118,7 +122,8 @@ class Runner:
         self._progress.say(f"{job.run.name}: trying again, because {fault.message}")
 
     def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
-        with contextlib.nullcontext() if fault else one_thread():  # a failed run is sealed without torch
+        may_have_a_record = fault is None or job.run.spec.side.is_script
+        with one_thread() if may_have_a_record else contextlib.nullcontext():
             run = self._seal(job, fault, seconds)
         self.outcomes[job.run.folder] = Outcome(run, cached=False)
         if self._cache and run.cacheable and job.run.spec.cached:
@@ -127,10 +132,10 @@ class Runner:
             except OSError as error:
                 self._progress.say(f"{job.run.name}: could not be cached ({error})")
         self._progress.ended(job.run, _how_it_ended(run))
-        return run.fault
+        return run.fault or (None if run.first_rank.steps else _NO_STEP)
 
     def _seal(self, job: Job, fault: Fault | None, seconds: float) -> Run:
-        from orchestrator.record.collect import collect
+        from orchestrator.record.collect import collect, collect_failed
 
         self._secrets.hide_in(job.folder.glob(f"**/{files.LOGS}/*.log"))
         fault = Fault(**self._secrets.hide(vars(fault))) if fault else None
@@ -138,7 +143,7 @@ class Runner:
         unchanged = not self._fingerprints or self._fingerprints.model_unchanged(job.run.spec)
         try:
             run = (
-                Run(folder=job.folder, fault=fault, seconds=seconds)
+                collect_failed(job.folder, fault, seconds=seconds)
                 if fault
                 else collect(job.folder, key=key, seconds=seconds)
             )

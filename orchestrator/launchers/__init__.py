@@ -17,6 +17,7 @@ class Job:
     run: PlannedRun
     folder: Path  # absolute, with the run's files already written
     variables: dict[str, str]  # to add to the ranks' environment
+    baselines: tuple[PlannedRun, ...] = ()  # it is of no use unless one of these trains
 
 
 class Listener(Protocol):

@@ -68,9 +68,12 @@ def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
             error += ", after: " + " ".join(said.splitlines()[-3:])
     error = " ".join(error.split())
     shown = error if len(error) <= _LONGEST_ERROR else f"{error[:_LONGEST_ERROR]}..."
+    if line := report.get("line"):
+        shown = f"{shown.rstrip('.')} (at {line})"
     if advice := report.get("advice"):
         shown = f"{shown.rstrip('.')}. {advice}"
-    return Fault(_kind(error), f"rank {rank} raised {shown}", log, report["traceback"])
+    who = "it" if report.get("alone") else f"rank {rank}"
+    return Fault(_kind(error), f"{who} raised {shown}", log, report["traceback"])
 
 
 def _died(rank: int, code: int, killed_for_memory: bool) -> Fault:

@@ -23,7 +23,7 @@ from orchestrator.plan.dropout import dropout_notes, keeps_dropout
 from orchestrator.plan.follow_ups import plan_follow_ups
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.layout import segments
-from orchestrator.plan.names import Names, candidate_label, label
+from orchestrator.plan.names import Names, candidate_label, label, script_label, script_name
 from orchestrator.plan.placement import Placement, Refusal
 from orchestrator.plan.rules import impossibilities, needs_cuda
 from orchestrator.plan.runs import Runs, noise_kinds
@@ -92,8 +92,9 @@ class _Planner:
                 previous=spec,
                 stop_after=stop_after,
             )
-            for reason in itertools.chain(impossibilities(spec), cuda_impossibilities(spec)):
-                raise Refusal("skipped", reason)
+            reasons = itertools.chain(impossibilities(spec), cuda_impossibilities(spec))
+            for reason in reasons:  # a recipe's later rules take its earlier ones for granted
+                raise Refusal("skipped", " ".join(dict.fromkeys([reason, *reasons])) if side.is_script else reason)
             for reason in needs_cuda(spec):
                 raise Refusal("error" if point.config.device == "auto" else "skipped", reason)
         assert spec
@@ -139,9 +140,14 @@ class _Planner:
         if device == "cuda" and level == "exact":
             strict = functools.partial(dataclasses.replace, strict_kernels=True)
             ours, theirs = ours.in_each_segment(strict), theirs.in_each_segment(strict)
-        name, known = self._name(point, point.case or candidate_label(differing)), point.config.known_failure
+        name, known = (
+            self._name(point, point.case or (script_label if theirs.script else candidate_label)(differing)),
+            point.config.known_failure,
+        )
         runs = self.runs.of_pair(name, ours, theirs, _noise(ours, level, point.config))
         needs_noise = checks.need_noise or level == "approximate" or point.config.golden.dir
+        if ours.script and not (point.group or point.axes or point.case):
+            name = f"{script_name(ours.program.file)} {name}"
         return Pair(
             name=name,
             axes=point.axes,

@@ -1,6 +1,8 @@
 """What pairs and their runs are called."""
 
+import difflib
 import re
+import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,8 @@ from orchestrator.config import trees
 from orchestrator.plan.differences import Differences
 
 _MOST_KEYS = 4
+_MOST_CHARACTERS = 40
+_WORDS = ("recipe.command", "recipe.args")
 
 
 def axis_name(key: str) -> str:
@@ -39,6 +43,35 @@ def candidate_label(differing: Differences) -> str:
     shown = [key for key in shown if not key.startswith("accelerate_config.")] or shown
     more = ",..." if len(shown) > _MOST_KEYS else ""
     return label({key: differing[key][1] for key in shown[:_MOST_KEYS]}) + more
+
+
+def _new_words(ours: list[str], theirs: list[str]) -> list[str]:
+    """The words of theirs that ours lack. A changed value comes with its flag."""
+    shown: list[str] = []
+    for change, _, _, start, end in difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+        if change in ("insert", "replace"):
+            has_flag = start > 0 and theirs[start - 1].startswith("-") and not theirs[start].startswith("-")
+            shown += theirs[start - has_flag : end]
+    return shown
+
+
+def _other_words(ours: list[str] | None, theirs: list[str] | None) -> str:
+    added, removed = _new_words(ours or [], theirs or []), _new_words(theirs or [], ours or [])
+    words = [re.sub(r"[^=]*/(?=[^/])", "", word) for word in added or ["without", *removed]]  # a path's last part
+    return textwrap.shorten(" ".join(words), _MOST_CHARACTERS, placeholder=" ...", break_on_hyphens=False)
+
+
+def script_label(differing: Differences) -> str:
+    """The label of a script's pair. Of arguments it shows only those that differ."""
+    keys = {key: values for key, values in differing.items() if key not in _WORDS}
+    words = [_other_words(*differing[key]) for key in _WORDS if key in differing]
+    return " ".join(filter(None, [candidate_label(keys), *words]))
+
+
+def script_name(file: str) -> str:
+    """What a launch of this script is called. A package's `__main__` goes by the package."""
+    path = Path(file)
+    return path.parent.name if path.stem == "__main__" else path.stem
 
 
 class Names:

@@ -1,5 +1,7 @@
 """Turns what the ranks of a finished run left behind into a `Run`."""
 
+import contextlib
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from orchestrator.record.alignment import Alignment
 from orchestrator.record.holdings import merge_copies
 from orchestrator.record.merge import Merge
 from orchestrator.record.observed import Observed
-from orchestrator.record.run import BadRecord, Run, open_run
+from orchestrator.record.run import BadRecord, Fault, Run, open_run
 from orchestrator.record.stages import computes_loss
 
 
@@ -34,11 +36,12 @@ def _listed(document: Any) -> list[Any]:
     return document
 
 
-def _reports(folder: Path, world_size: int) -> list[dict[str, Any]]:
+def _reports(folder: Path, world_size: int, *, crashed: bool) -> list[dict[str, Any]]:
     reports = []
     for rank in range(world_size):
+        salvaged = crashed and (folder / files.rank_salvage(rank)).exists()
         try:
-            reports.append(files.read_json(folder / files.rank_report(rank)))
+            reports.append(files.read_json(folder / (files.rank_salvage if salvaged else files.rank_report)(rank)))
         except (OSError, ValueError):
             raise BadRecord(f"rank {rank} of {world_size} left no report of a finished run") from None
     if any("observed" not in report for report in reports):
@@ -74,16 +77,16 @@ def _since_step_one(
     return (before.losses + losses, before.grad_norms + grad_norms) if before.logged else None
 
 
-def collect(folder: Path, *, key: str, seconds: float) -> Run:
+def collect(folder: Path, *, key: str, seconds: float, crashed: bool = False) -> Run:
     spec = Run(folder=folder).spec
     world_size = seats.count_ranks(folder, spec.world_size)
-    reports = _reports(folder, world_size)
+    reports = _reports(folder, world_size, crashed=crashed)
     if spec.world_size not in (1, world_size):
         raise BadRecord(f"the world size was to be {spec.world_size}, but the script started {world_size} ranks")
     observed = _observed(reports)
     seen = _backward_losses(reports, observed)
     steps = observed[0].steps
-    logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0].stopped)
+    logged = _logged(folder / files.LOSS_FILE, steps, stopped=observed[0].stopped or crashed)
     before = open_run(folder / spec.previous_folder) if spec.previous_folder else Run(folder=folder)
     if before.probed_steps:
         shutil.copytree(before.folder / files.PROBE, folder / files.PROBE, dirs_exist_ok=True)
@@ -116,3 +119,14 @@ def collect(folder: Path, *, key: str, seconds: float) -> Run:
         seconds=seconds,
         cacheable=known and (before.cacheable or not before.observed),
     )
+
+
+def collect_failed(folder: Path, fault: Fault, *, seconds: float) -> Run:
+    """A run that failed. Of a script it has the steps that were finished, if every rank could report them."""
+    with contextlib.suppress(BadRecord):
+        spec = Run(folder=folder).spec
+        if spec.is_script and not spec.saves_checkpoint and fault.kind != "bad_record":
+            run = collect(folder, key="", seconds=seconds, crashed=True)
+            if run.first_rank.steps:
+                return dataclasses.replace(run, fault=fault, cacheable=False)
+    return Run(folder=folder, fault=fault, seconds=seconds)

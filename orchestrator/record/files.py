@@ -29,6 +29,7 @@ START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
 BATCHES = f"{SCRIPT_OUTPUT}/.batches"  # a baseline's, for the runs that replay them
 PROGRESS = f"{SCRATCH}/progress"
 OWN_PORT = f"{SCRATCH}/port"
+CRASHED = f"{SCRATCH}/crashed"
 MERGE_STATE = f"{SCRATCH}/merged.safetensors"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 PROBE = "probe"
@@ -61,6 +62,11 @@ def process_error(process: int | str) -> str:
 
 def rank_step(rank: int, step: int | str) -> str:
     return f"{SCRATCH}/rank{rank}-step{step}.safetensors"
+
+
+def rank_salvage(rank: int | str) -> str:
+    """The report of the steps that a rank finished in a run that crashed."""
+    return f"{SCRATCH}/rank{rank}-salvage.json"
 
 
 def rank_copies(rank: int) -> str:

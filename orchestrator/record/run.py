@@ -29,6 +29,7 @@ FaultKind = Literal[
     "changed",
     "job_failed",
     "no_checkpoint",
+    "no_step",
 ]
 
 
@@ -156,7 +157,7 @@ def _stored(observed: list[Observed]) -> list[dict[str, Any]]:
 def seal(run: Run) -> None:
     """Write the manifest, last of all: a folder without one holds no finished run."""
     evidence = []
-    if run.fault is None:
+    if run.fault is None or run.observed:
         files.write_json(run.folder / files.LOSSES, run.losses)
         probed = sorted((run.folder / files.PROBE).glob("*.safetensors"))
         evidence = [files.LOSSES, *(f"{files.PROBE}/{path.name}" for path in probed)]
@@ -197,7 +198,7 @@ def open_run(folder: Path) -> Run:
         return Run(
             folder=folder,
             fault=fault,
-            losses=[] if fault else _floats(files.read_json(folder / files.LOSSES)),
+            losses=[] if fault and not manifest["observed"] else _floats(files.read_json(folder / files.LOSSES)),
             grad_norms=_floats(manifest["grad_norms"]),
             backward_losses=_floats(manifest["backward_losses"]),
             observed=_ranks(manifest["observed"]),

@@ -4,14 +4,16 @@ import contextlib
 import os
 import sys
 import sysconfig
+import threading
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 from orchestrator.record import files
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import Secrets
-from orchestrator.worker import script
+from orchestrator.worker import crash_site, script
 from orchestrator.worker.descendants import outcome, own_ranks
 from orchestrator.worker.descendants.command import run_command
 from orchestrator.worker.descendants.lineage import FOLLOW_VARIABLE, Lineage
@@ -22,6 +24,7 @@ from orchestrator.worker.log_writer import redirect_output
 from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches import child_processes
 from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
+from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StopTraining
 
@@ -52,6 +55,9 @@ class Observation:
         self._secrets = Secrets()  # before the script can change its variables
         self._reported_by: int | None = None
         self.seat = Seat(lineage)
+        self._report: dict[str, Any] = {}
+        self._finishing = threading.Lock()
+        self._salvage = Salvage(self._folder, self.seat, self._finish)
 
     def attach(self) -> None:
         from orchestrator.worker.attach import attach  # imports torch
@@ -60,6 +66,8 @@ class Observation:
         self._tracker, self._facts = attach(spec, planned_in, folder, self.seat)
         self._checkpoints = CheckpointFiles(folder) if spec.is_script else None
         if spec.is_script:
+            if spec.world_size > 1 or self._lineage.is_descendant:
+                self._salvage.watch_other_ranks()
             own_ranks.watch(self._lineage)
             child_processes.watch(self.descendant_ended)
             child_processes.hide_from_data_workers(FOLLOW_VARIABLE)
@@ -67,22 +75,30 @@ class Observation:
             earlier = [planned_in / spec.earlier_folder] if spec.earlier_folder else []
             OpenedFiles(folder, self.seat.rank, [planned_in, *earlier]).watch()
 
-    def report(self, *, stopped: bool) -> None:
-        """Writes what the rank was seen to do, and leaves its process group."""
+    def _finish(self) -> dict[str, Any]:
+        """The rank's report. Another rank's crash may have ended the observation already."""
+        with self._finishing:
+            self._report = self._report or self._make_report()
+            return self._report
+
+    def _make_report(self) -> dict[str, Any]:
         facts = self._facts
-        facts.seen.stopped = stopped
         self._tracker.finish()
         if self._checkpoints:
             facts.seen.checkpoints = self._checkpoints.summary()
         if self._spec.list_imports and self.seat.rank == 0:
             facts.seen.imported = imported_packages()
-        report = {
+        return {
             "observed": facts.seen.to_json(),
             "backward_losses": [None if loss is None else repr(loss) for loss in facts.losses],
             # The files that a descendant reads are not noted, so its run is never reused.
             "code_in_doubt": self._lineage.is_descendant or _code_in_doubt(self._spec.script),
         }
-        files.write_json(self._folder / files.rank_report(self.seat.rank), report)
+
+    def report(self, *, stopped: bool) -> None:
+        """Writes what the rank was seen to do, and leaves its process group."""
+        self._facts.seen.stopped = stopped
+        files.write_json(self._folder / files.rank_report(self.seat.rank), self._finish())
         script.leave_group(wait=stopped)
 
     def report_error(self, error: BaseException) -> None:
@@ -94,10 +110,17 @@ class Observation:
             "advice": kernel_advice(error, self._spec),
             "traceback": "".join(traceback.format_exception(error, limit=-6)),
         }
+        if self._spec.is_script:
+            report["line"] = crash_site.own_line(error, self._spec.script)
+            report["traceback"] = crash_site.own_traceback(error, self._spec.script) or report["traceback"]
+            report["advice"] = report["advice"] or crash_site.other_missing_packages(error, self._spec.script)
+            report["alone"] = self.seat.world_size == 1
         is_rank = self.seat.is_taken or not (self._lineage.is_descendant or outcome.trained(self._lineage))
         name = files.rank_report(self.seat.rank) if is_rank else files.process_error(os.getpid())
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
             files.write_json(self._folder / name, self._secrets.hide(report))
+        if self._spec.is_script and self.seat.is_taken:
+            self._salvage.after_crash()
 
     def descendant_ended(self, error: BaseException | None) -> None:
         if self._reported_by == os.getpid():

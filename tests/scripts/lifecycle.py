@@ -21,14 +21,23 @@ def at(word, step):
     return word in WORDS and int(WORDS[word]) == step
 
 
+class Mask(nn.Module):
+    def forward(self, logits):
+        return logits.masked_fill(torch.arange(3) == 0, -torch.inf) * float(WORDS.get("heat", 1))
+
+
 class Job:
     def __init__(self):
         dropout = nn.Dropout(0.3 if "dropout" in WORDS else 0.0)
         middle = nn.BatchNorm1d(12, affine=False) if "norm" in WORDS else nn.Tanh()
         self.net = nn.Sequential(nn.Linear(6, 12), middle, dropout, nn.Linear(12, 3))
+        if "masks" in WORDS:
+            self.net.append(Mask())
         self.average = copy.deepcopy(self.net).requires_grad_(False) if "ema" in WORDS else nn.Identity()
         self.wrap()
         self.shadow = [weight.detach().clone() for weight in self.net.parameters() if "shadow" in WORDS]
+        if "dtype" in WORDS:
+            self.net.bfloat16().to(getattr(torch, WORDS["dtype"]))
         self.gain = torch.ones(3, requires_grad=True)
         self.make_optimizers()
         self.step = 0
@@ -74,11 +83,21 @@ class Job:
             torch.set_rng_state(state["random"])
         self.step = 0 if "forgets_place" in WORDS else state["step"]
 
+    def loss_of(self, rows):
+        output = checkpoint(self.model, rows, use_reentrant=False) if "recomputes" in WORDS else self.model(rows)
+        if "masks" in WORDS:
+            return -output.log_softmax(1)[:, 1].mean()
+        errors = (output * self.gain - rows[:, :3].cos()).square()
+        return errors[rows[:, 0] > -0.5].mean() if "uneven" in WORDS else errors.mean()
+
     def train_once(self):
         rows = torch.randn(8, 6, generator=torch.Generator().manual_seed(self.step))[RANK::RANKS]
-        output = checkpoint(self.model, rows, use_reentrant=False) if "recomputes" in WORDS else self.model(rows)
-        loss = (output * self.gain - rows[:, :3].cos()).square().mean()
-        self.scaler.scale(loss * (float("inf") if at("overflow", self.step) else 1)).backward()
+        for part in rows.chunk(int(WORDS.get("parts", 1))):
+            with torch.autocast("cpu", enabled="dtype" in WORDS):
+                loss = self.loss_of(part)
+            self.scaler.scale(loss * (float("inf") if at("overflow", self.step) else 1)).backward()
+        for weight in self.net.parameters() if "divides" in WORDS else ():
+            weight.grad /= int(WORDS["parts"])
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
@@ -113,6 +132,10 @@ def main():
         job.load(torch.load(OUT / "last.pt"))
     for number in range(job.step + 1, STEPS + 1 + int(WORDS.get("extra", 0))):
         losses.append(job.train_once())
+        if at("crashes", number) and RANK == 0:
+            raise OSError("the share is gone")
+        if "crashes" in WORDS:
+            dist.barrier()
         if at("keeps", number):
             kept = job.state()
         if at("rebuilds", number):

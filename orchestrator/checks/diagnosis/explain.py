@@ -78,15 +78,20 @@ def _advice(first: Divergence, case: Case, checks: list[Check]) -> Iterator[str]
         yield from why_other_batches(case.baseline, case.candidate, first.step)
     if not case.has_script:
         return
+    for check in checks:
+        if check.details.get("off_by_a_count") and quantity == "gradient":
+            yield f"the factor is in the loss already: {check.summary.partition(': ')[2]}"
     if any(check.details.get("repacked") for check in checks) and quantity in ("forward", "loss", "gradient"):
         yield (
             "the same tokens are packed into other rows, so look at whether attention crosses from one document to "
             "the next, and whether positions and labels begin again with each"
         )
     if [check.name for check in checks if check.divergence] == ["loss"] and case.candidate.logged:
-        yield "the gradients agree, so look at what the script logs: it may be one rank's own loss"
+        own_share = ": it may be one rank's own loss" if case.has_several_ranks else ""
+        yield f"the gradients agree, so look at what the script logs{own_share}"
     if quantity == "weights":
-        yield "seed the script alike on every rank, or give the candidate the baseline's weights with copy_weights=true"
+        where = "on every rank" if case.has_several_ranks else "on both sides"
+        yield f"seed the script alike {where}, or give the candidate the baseline's weights with copy_weights=true"
     other_size = any(check.name == "batch" and check.details.get("same_total") is False for check in checks)
     if quantity == "batch" and other_size and _is_split_further(case) and not case.candidate.spec.takes("micro_batch"):
         yield "if the script takes a batch size for each rank, give it {micro_batch} in recipe.args"
@@ -108,11 +113,13 @@ def first_difference(first: Divergence, finding: str) -> str:
 
 def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
     findings, quantity = list(_findings(first, checks)), first.quantity
-    guesses = (
+    guesses: tuple[str, ...] = (
         *_causes_in_configs(quantity, case.baseline.spec, case.candidate.spec),
         *_causes_in_scripts(quantity, case),
         *zero.likely_causes(quantity, case.baseline, case.candidate),
     )
+    if quantity in ("weights", "forward", "update"):
+        guesses = (*(check.details["types"] for check in checks if "types" in check.details), *guesses)
     causes = tuple(f"likely cause: {guess}" for guess in guesses)
     reason = first_difference(first, findings[0])
     return Explanation(

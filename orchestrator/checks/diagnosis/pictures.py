@@ -13,7 +13,8 @@ def curve(steps: list[int] | range, ours: torch.Tensor, theirs: torch.Tensor, to
     size = math.ceil(len(ours) / _POINTS)
     excess = ((theirs - ours).abs() - tolerance).nan_to_num(math.inf)
     chosen = [number * size + int(part.argmax()) for number, part in enumerate(excess.split(size))]
-    return Curve([steps[index] for index in chosen], *(values[chosen].tolist() for values in (ours, theirs, tolerance)))
+    baseline, candidate, allowed = (values[chosen].tolist() for values in (ours, theirs, tolerance))
+    return Curve([steps[index] for index in chosen], baseline, candidate, allowed)
 
 
 def error_map(quantity: str, names: list[str], share: torch.Tensor, over: torch.Tensor) -> ErrorMap:

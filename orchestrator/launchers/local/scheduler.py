@@ -1,5 +1,6 @@
 """Keeps this machine busy with runs until all have ended."""
 
+import itertools
 import shutil
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.faults import find_fault, kernel_kills
+from orchestrator.launchers.gates import Gates
 from orchestrator.launchers.local.resources import Grant, Resources
 from orchestrator.launchers.local.starter import Processes, Starter, server_key
 from orchestrator.launchers.watch import Watch
@@ -40,6 +42,7 @@ class _Scheduler:
         self._waiting = [job for job in ordered if job.run.after not in planned]
         self._blocked = [job for job in ordered if job.run.after in planned]
         self._users = Counter(server_key(job.run.spec) for job in jobs)
+        self._gates = Gates(jobs)
         self._running: list[_Attempt] = []
         self._retries: Counter[Job] = Counter()
 
@@ -53,7 +56,7 @@ class _Scheduler:
                 self._watch(attempt)
 
     def _admit(self) -> None:
-        for job in self._waiting[:_LOOK_AHEAD]:
+        for job in list(itertools.islice(filter(self._gates.is_open, self._waiting), _LOOK_AHEAD)):
             if self._resources.busy:
                 return
             if grant := self._resources.take(job.run.spec):
@@ -70,6 +73,7 @@ class _Scheduler:
         succeeded, step = attempt.processes.succeeded(), attempt.watch.step
         attempt.watch.look()
         if attempt.watch.step != step:
+            self._gates.reached(attempt.job, attempt.watch.step)
             self._listener.reached(attempt.job, attempt.watch.step)
         fault = attempt.watch.overdue() if succeeded is None else None
         if succeeded is None and fault is None:
@@ -97,12 +101,17 @@ class _Scheduler:
         self._users[server_key(job.run.spec)] -= 1
         self._starter.close_idle(in_use=set(+self._users))
         fault = self._listener.ended(job, fault, seconds)
+        self._gates.ended(job, fault)
         for follower in [other for other in self._blocked if other.run.after == job.run]:
             self._blocked.remove(follower)
             if fault:
                 self._report(follower, not_started(follower, fault), 0.0)
             else:
                 self._waiting.insert(0, follower)
+        for other in list(self._waiting) if fault else ():
+            if other in self._waiting and (refusal := self._gates.refusal(other)):
+                self._waiting.remove(other)
+                self._report(other, refusal, 0.0)
 
 
 def run_locally(

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.launchers import Job, Listener, not_started
+from orchestrator.launchers.gates import Gates
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.freeze import secrets
 from orchestrator.launchers.slurm.head import Head, JobEnding
 from orchestrator.launchers.slurm.scheduler_calls import Slurm
+from orchestrator.launchers.watch import step_reached
 from orchestrator.plan.spec import Plan
 from orchestrator.record.run import Fault
 from orchestrator.wording import plural
@@ -41,13 +43,18 @@ def run_in_allocation(plan: Plan, jobs: list[Job], output: Path, listener: Liste
     os.environ.update(secrets(plan))
     head = Head(output, plan.launcher)
     faults: dict[str, Fault | None] = {}
+    gates = Gates(jobs)
     for job in jobs:
         if job.run.after and (cause := faults.get(job.run.after.folder)):
             ending = job_files.Ending(not_started(job, cause))
+        elif refusal := gates.refusal(job):
+            ending = job_files.Ending(refusal)
         else:
             listener.started(job, "srun")
             with contextlib.suppress(JobEnding):
                 head.run([job.run.folder])
             cancelled = job_files.Ending(Fault("cancelled", "SLURM cancelled its step", job_files.ATTEMPTS))
             ending = job_files.read_ending(job.folder) or cancelled
+        gates.reached(job, step_reached(job.folder))
         faults[job.run.folder] = listener.ended(job, ending.fault, ending.seconds)
+        gates.ended(job, faults[job.run.folder])

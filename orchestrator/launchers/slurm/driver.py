@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers import Job, Listener, not_started
+from orchestrator.launchers.gates import Gates
 from orchestrator.launchers.slurm import batches, job_files
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, live_jobs
 from orchestrator.launchers.slurm.scheduler_calls import FINAL_STATES, Queued, Slurm, SlurmError
@@ -43,6 +44,7 @@ class Driver:
     ) -> None:
         self._output, self._settings, self._listener, self._slurm = output, settings, listener, slurm
         self._waiting = {job.run.folder: job for job in jobs}
+        self._gates = Gates(jobs)
         self._ledger = Ledger.load(output)
         self._earlier_calls = Counter(self._ledger.calls)
         self._first_seen: dict[object, float] = {}
@@ -126,10 +128,15 @@ class Driver:
             if late and self._waited(name) < self._settings.file_timeout:
                 continue
             del self._waiting[name]
-            if fault := self._listener.ended(job, ending.fault, ending.seconds):
+            self._gates.reached(job, step_reached(job.folder))
+            fault = self._listener.ended(job, ending.fault, ending.seconds)
+            self._gates.ended(job, fault)
+            if fault:
                 for follower in self._waiting.values():
                     if follower.run.after == job.run:
                         job_files.write_ending(follower.folder, job_files.Ending(not_started(follower, fault)))
+                    elif (refusal := self._gates.refusal(follower)) and not job_files.attempts(follower.folder):
+                        self._end([follower.run.folder], refusal)
 
     def _show(self, name: str, label: str, queued: Queued) -> None:
         job, tried = self._waiting[name], job_files.attempts(self._output / name)

@@ -19,6 +19,7 @@ def _curve(curve: Curve) -> dict[str, Any]:
         "steps": curve.steps,
         "baseline": _digits(curve.baseline, 7),
         "candidate": _digits(curve.candidate, 7),
+        "factor": curve.factor,
         "difference": _digits(difference, 2),
         "tolerance": _digits(curve.tolerance, 2),
     }

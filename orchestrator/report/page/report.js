@@ -39,10 +39,11 @@ const stepAxis = (steps) => ({ title: { text: "step" }, zeroline: false, dtick: 
 function drawLoss(parent, loss) {
   const row = element(parent, "div", { className: "side-by-side" });
   const [curves, apart] = ["Loss", "Difference in loss, against the tolerance"].map((title) => titled(row, title));
-  const { steps, difference, tolerance } = loss;
+  const { steps, difference, tolerance, factor } = loss;
+  const candidate = factor === 1 ? "candidate" : `candidate \u00d7 ${+factor.toPrecision(3)}`;
   draw(
     curves,
-    [line("baseline", steps, loss.baseline, BLUE), line("candidate", steps, loss.candidate, ORANGE, "dash", "x-thin-open")],
+    [line("baseline", steps, loss.baseline, BLUE), line(candidate, steps, loss.candidate, ORANGE, "dash", "x-thin-open")],
     { xaxis: stepAxis(steps), hovermode: "x unified" },
   );
   // A log scale would hide the steps with no difference at all, so those sit on a floor.

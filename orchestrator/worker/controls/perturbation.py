@@ -29,7 +29,8 @@ def _jitter(tensor: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
         return torch.empty(shape, dtype=wide, device=tensor.device).uniform_(-unit, unit, generator=generator)
 
     error = draw(tensor.shape).add_(draw(tensor.shape[-1:]))
-    return error.mul_(tensor).add_(tensor).to(tensor.dtype)
+    moved = error.mul_(tensor).add_(tensor).to(tensor.dtype)
+    return moved.where(tensor > torch.finfo(tensor.dtype).min, tensor)  # a mask is not rounded
 
 
 class _Jitter(torch.autograd.Function):
