@@ -1,5 +1,6 @@
 """Which GPUs a launch takes, with a stand-in for NVML and a torch that claims to be built for them."""
 
+import contextlib
 import os
 from types import SimpleNamespace
 
@@ -148,7 +149,7 @@ def test_a_machine_without_nvidias_library_has_no_gpu(monkeypatch, plan):
         plan(TWO, "device=cuda", build="rocm")
 
 
-def test_a_warm_start_on_cuda_is_made_cold_and_says_so(monkeypatch, plan, tmp_path):
+def test_a_warm_start_on_cuda_is_made_cold_and_says_so_where_a_fork_cannot_start_cuda(monkeypatch, plan, tmp_path):
     nvml.install(monkeypatch, cards(2, 4))
     planned, said, visible = plan(TWO, "launcher.start=warm"), [], []
 
@@ -161,6 +162,8 @@ def test_a_warm_start_on_cuda_is_made_cold_and_says_so(monkeypatch, plan, tmp_pa
         say=said.append, started=lambda job, how: said.append(how), idle=lambda: None, ended=lambda *_: None
     )
     job = Job(planned.pairs[0].candidate, tmp_path, {})
-    scheduler.run_locally([job], planned.launcher, this_machine(planned.launcher), listener, starter.Starter("warm"))
+    with contextlib.closing(starter.Starter("warm")) as warm:
+        scheduler.run_locally([job], planned.launcher, this_machine(planned.launcher), listener, warm)
     assert visible == ["GPU-0004-beef,GPU-0005-beef"]
-    assert "start cold" in said[0] and said[1:] == ["cold"]
+    assert "start cold" in said[1] and "has no attribute 'ones'" in said[1]
+    assert (said[0], said[2:]) == ("warm", ["cold"])

@@ -75,6 +75,7 @@ def launched(request, tmp_path_factory):
             *LAYOUTS[layout],
             f"train.precision={precision}",
         ]
+    known["fp32 gpt2 ddp"].append("checks.noise.always=true")
     return launch_pairs(
         "sample",
         selected_cases(request, known),

@@ -10,7 +10,8 @@ from orchestrator.engine.hooks import Hooks
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Result
 from orchestrator.engine.runner import Runner
-from orchestrator.engine.threads import one_thread
+from orchestrator.engine.torch_work import TorchWork
+from orchestrator.engine.verdicts import Verdicts
 from orchestrator.errors import UsageError
 from orchestrator.launchers import Launcher
 from orchestrator.launchers.registry import launcher_for
@@ -63,29 +64,23 @@ def _complete(
 ) -> Result | None:
     """Obtains the pairs' runs, and then the noise runs and the follow-ups that their verdicts call for."""
     wanted = [run for pair in plan.pairs for run in pair.runs.at_once(noise_on_demand=pair.noise_on_demand)]
-    judging = None
+    verdicts, is_later_round = Verdicts(plan, runner.outcomes, runner.work, runner.cache), False
     while wanted:
         with progress.running(len(runner.outstanding(wanted))):
             try:
-                if not obtain(wanted, judging is not None):
+                if not obtain(wanted, is_later_round):
                     return None
             finally:
                 runner.trim_cache()
-        from orchestrator.engine.judging import Judging  # imports torch
-
-        judging = judging or Judging(plan, runner.outcomes)
-        with one_thread():
-            wanted = judging.advance()
+        wanted, is_later_round = verdicts.advance(), True
         if wanted:
             only_noise = all(run.spec.noise for run in wanted)
             purpose = "Measuring the baseline's noise" if only_noise else "Following up on what was not sharp"
             progress.say(f"{purpose}: {plural(len(wanted), 'more run')}")
-    assert judging
     runner.remove_unused()
     plan.secrets().hide_in(launcher_for(plan.launcher).own_logs(folder))
-    with one_thread():
-        pairs, seconds = judging.results(hooks.review(plan, folder)), time.monotonic() - began
-        return hooks.conclude(Result(plan=plan, folder=folder, pairs=pairs, outcomes=runner.outcomes, seconds=seconds))
+    pairs, seconds = verdicts.results(hooks.review(plan, folder)), time.monotonic() - began
+    return hooks.conclude(Result(plan=plan, folder=folder, pairs=pairs, outcomes=runner.outcomes, seconds=seconds))
 
 
 def evaluate(
@@ -113,7 +108,9 @@ def evaluate(
                 save_plan(folder, plan, keys)
             progress.planned(plan, folder)
             if launcher.hardware:
-                runner = Runner(plan, folder, keys, progress, _cache(config), fingerprints)
+                runner = Runner(
+                    plan, folder, keys, progress, _cache(config), fingerprints, TorchWork(plan, launcher.guest)
+                )
             else:  # a key that does not tell the hardware cannot be trusted beyond this folder
                 runner = Runner(plan, folder, keys, progress)
 

@@ -105,7 +105,7 @@ def _judge_folders(baseline: Run, candidate: Run, checks: Checks) -> Judgement:
     if not all((folder / files.MANIFEST).exists() for folder in folders):
         return Judgement(
             "error",
-            f"These runs need the noise runs of {baseline.folder}, which its own launch did not make. They can be made "
+            f"These runs need the noise runs of {baseline.folder}, which its launch did not make. They can be made "
             "only in that launch's folder, while the code, the libraries and the environment are the same. "
             "Launch the baseline again with checks.noise.always=true.",
         )

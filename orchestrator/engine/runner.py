@@ -1,6 +1,5 @@
 """Gets every run of a plan finished: from the output folder, from the cache, or by training."""
 
-import contextlib
 import dataclasses
 import shutil
 from collections.abc import Iterable
@@ -8,8 +7,8 @@ from pathlib import Path
 
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Outcome
-from orchestrator.engine.script_output import missing_checkpoint, record_output
-from orchestrator.engine.threads import import_checks, one_thread
+from orchestrator.engine.script_output import missing_checkpoint
+from orchestrator.engine.torch_work import TorchWork
 from orchestrator.launchers import Job
 from orchestrator.launchers.gates import baselines_of
 from orchestrator.plan.spec import Plan, PlannedRun
@@ -34,10 +33,12 @@ class Runner:
         progress: Progress,
         cache: Cache | None = None,
         fingerprints: Keys | None = None,
+        work: TorchWork | None = None,
     ) -> None:
         """`keys` are by folder. With `fingerprints`, edits made while a run lasts keep it from being reused."""
         self._plan, self._folder, self._keys, self._progress = plan, folder.resolve(), keys, progress
-        self._cache, self._fingerprints = cache, fingerprints
+        self.cache, self._fingerprints = cache, fingerprints
+        self.work = work or TorchWork(plan)
         self._secrets = plan.secrets()
         self._baselines = baselines_of(plan)
         self.outcomes: dict[str, Outcome] = {}
@@ -73,8 +74,8 @@ class Runner:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def trim_cache(self) -> None:
-        if self._cache:
-            self._cache.trim()
+        if self.cache:
+            self.cache.trim()
 
     def _keep(self, planned: PlannedRun) -> bool:
         """For a launch that is being finished: however one of its own runs ended, that stands."""
@@ -92,8 +93,8 @@ class Runner:
     def _reuse(self, planned: PlannedRun) -> bool:
         folder, key = self._folder / planned.folder, self._keys[planned.folder]
         run, source = finished_run(folder, key), "this folder"
-        if run is None and self._cache and planned.spec.cached:
-            run, source = self._cache.restore(key, folder), "the cache"
+        if run is None and self.cache and planned.spec.cached:
+            run, source = self.cache.restore(key, folder), "the cache"
         if run is None:
             for stale in (files.MANIFEST, files.LOSSES):
                 (folder / stale).unlink(missing_ok=True)
@@ -113,7 +114,7 @@ class Runner:
 
     def idle(self) -> None:
         """The first ranks are importing their libraries, so this is the time to import ours."""
-        import_checks()
+        self.work.prepare()
 
     def reached(self, job: Job, step: int) -> None:
         self._progress.reached(job.run, step)
@@ -122,36 +123,33 @@ class Runner:
         self._progress.say(f"{job.run.name}: trying again, because {fault.message}")
 
     def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
-        may_have_a_record = fault is None or job.run.spec.side.is_script
-        with one_thread() if may_have_a_record else contextlib.nullcontext():
-            run = self._seal(job, fault, seconds)
+        run = self._seal(job, fault, seconds)
         self.outcomes[job.run.folder] = Outcome(run, cached=False)
-        if self._cache and run.cacheable and job.run.spec.cached:
+        if self.cache and run.cacheable and job.run.spec.cached:
             try:
-                self._cache.keep(run)
+                self.cache.keep(run)
             except OSError as error:
                 self._progress.say(f"{job.run.name}: could not be cached ({error})")
         self._progress.ended(job.run, _how_it_ended(run))
         return run.fault or (None if run.first_rank.steps else _NO_STEP)
 
     def _seal(self, job: Job, fault: Fault | None, seconds: float) -> Run:
-        from orchestrator.record.collect import collect, collect_failed
-
         self._secrets.hide_in(job.folder.glob(f"**/{files.LOGS}/*.log"))
         fault = Fault(**self._secrets.hide(vars(fault))) if fault else None
         key = self._keys[job.run.folder]
         unchanged = not self._fingerprints or self._fingerprints.model_unchanged(job.run.spec)
         try:
-            run = (
-                collect_failed(job.folder, fault, seconds=seconds)
-                if fault
-                else collect(job.folder, key=key, seconds=seconds)
-            )
+            if not fault:
+                run = self.work.collect(job.folder, key=key, seconds=seconds)
+            elif job.run.spec.side.is_script and fault.kind != "not_started":
+                run = self.work.collect_failed(job.folder, fault, seconds=seconds)
+            else:
+                run = Run(folder=job.folder, fault=fault, seconds=seconds)
             run = dataclasses.replace(run, cacheable=run.cacheable and unchanged)
             if not run.fault and (missing := missing_checkpoint(run)):
                 return self._seal(job, missing, seconds)
             if not run.fault:
-                record_output(run)
+                self.work.record_output(run)
             seal(run)
             return run
         except BadRecord as error:

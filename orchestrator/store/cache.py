@@ -17,6 +17,7 @@ from orchestrator.record import files, opened
 from orchestrator.record.run import BadRecord, Run, open_run
 
 _RESULTS = (files.LOGS, files.PROBE, files.LOSSES, files.OPENED, files.MANIFEST)
+_VERDICTS = "verdicts.json"
 _ABANDONED_AFTER = 24 * 3600
 
 
@@ -48,6 +49,7 @@ def finished_run(folder: Path, key: str) -> Run | None:
 class Cache:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._entries, self._max_bytes = folder / f"runs-v{files.FORMAT_VERSION}", max_bytes
+        self._verdicts = folder / "verdicts"
 
     def _temporary(self) -> Path:
         return self._entries / f"partial-{uuid.uuid4().hex}"
@@ -81,10 +83,23 @@ class Cache:
             if not entry.is_dir():  # or another launch was first
                 raise
 
+    def remember(self, key: str, text: str) -> None:
+        """Keeps what came of judging some runs, if there is room for it."""
+        with contextlib.suppress(OSError):
+            files.write_json(self._verdicts / key / _VERDICTS, {"text": text, "digest": files.digest([key, text])})
+
+    def recall(self, key: str) -> str | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            stored = files.read_json(self._verdicts / key / _VERDICTS)
+            os.utime(self._verdicts / key)
+            if stored["digest"] == files.digest([key, stored["text"]]):
+                return str(stored["text"])
+        return None
+
     def trim(self) -> None:
         """Drops the least recently used entries that are over the cap."""
         entries = []
-        for entry in self._entries.glob("*"):
+        for entry in (*self._entries.glob("*"), *self._verdicts.glob("*")):
             with contextlib.suppress(OSError):
                 used = entry.stat().st_mtime
                 if re.fullmatch(r"[0-9a-f]{64}", entry.name):

@@ -23,7 +23,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "--serve":
         from orchestrator.worker.server import serve
 
-        sys.exit(serve(sys.argv[2:]))
+        sys.exit(serve(sys.argv[2]))
     from orchestrator.worker.rank import run_rank
 
     sys.exit(run_rank(Path(sys.argv[1]), Path(sys.argv[2])))

@@ -23,7 +23,6 @@ from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
 from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches import child_processes
-from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
 from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StopTraining
@@ -60,7 +59,8 @@ class Observation:
         self._salvage = Salvage(self._folder, self.seat, self._finish)
 
     def attach(self) -> None:
-        from orchestrator.worker.attach import attach  # imports torch
+        from orchestrator.worker.attach import attach  # these import torch
+        from orchestrator.worker.patches.checkpoint_files import CheckpointFiles
 
         spec, folder, planned_in = self._spec, self._folder, Path(self._lineage.spec_path).parent
         self._tracker, self._facts = attach(spec, planned_in, folder, self.seat)

@@ -6,8 +6,9 @@ It never runs a training script itself, so no run can leave state for the next.
 
 import atexit
 import contextlib
+import functools
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import select
@@ -15,15 +16,18 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from orchestrator.record import files
-from orchestrator.worker.rank import run_rank
+from orchestrator.worker.cuda_fork import cuda_obstacle, in_child
+from orchestrator.worker.guest import serve_launcher
+from orchestrator.worker.import_reads import ImportReads
 
-# What a rank would import at start, or lazily inside its first step.
+# What a rank would import at start, or lazily inside its first step. The launcher's guest needs the first two.
+_TORCH = ("torch", "torch.distributed.tensor")
 _PRELOAD = (
-    "torch",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.experimental._attention",
     "torch.distributed.tensor.experimental._context_parallel._sharding_rules",
@@ -37,16 +41,61 @@ _PRELOAD = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "orchestrator.worker.attach",
+    "orchestrator.worker.rank",
 )
 
 
-def _preload(extra: list[str]) -> None:
-    gc.disable()
-    for name in (*_PRELOAD, *extra):
+def _import(names: Iterable[str]) -> None:
+    for name in names:
         with contextlib.suppress(Exception):  # a rank that needs it will say so itself
             importlib.import_module(name)
+
+
+def _without_cuda(names: list[str]) -> list[str]:
+    """The modules that leave CUDA alone. DeepSpeed and torchao ask about the card, and transformers imports torchao."""
+    left_out = ("deepspeed", "transformers") if importlib.util.find_spec("torchao") else ("deepspeed",)
+    return [name for name in names if name.partition(".")[0] not in left_out]
+
+
+def _set_variables(variables: dict[str, Any]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _with_variables(variables: dict[str, Any]) -> Iterator[None]:
+    """A value of None takes its variable away."""
+    before = {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
+    try:
+        yield
+    finally:
+        _set_variables(before)
+
+
+def _preload(settings: dict[str, Any], inherited: list[int]) -> ImportReads:
+    reads, names, variables = ImportReads(), [*_PRELOAD, *settings["modules"]], {}
+    if settings["cuda"]:
+        # With this variable, torch can say whether there are GPUs without starting the driver.
+        names, variables = _without_cuda(names), {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    gc.disable()
+    with _with_variables(variables):
+        with reads.watching():
+            _import(_TORCH)
+        if settings["guest"] is not None:
+            if os.fork() == 0:
+                for descriptor in inherited:
+                    os.close(descriptor)
+                serve_launcher(settings["guest"])
+            os.close(settings["guest"])
+        with reads.watching():
+            _import(names)
     gc.freeze()  # the children's collector leaves these pages shared
     gc.enable()
+    return reads
 
 
 def _reseed() -> None:
@@ -85,6 +134,8 @@ def _become_rank(
 ) -> NoReturn:
     code = 1
     try:
+        from orchestrator.worker.rank import run_rank  # not at the top, where its imports would not be watched
+
         os.setsid()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -103,12 +154,13 @@ def _become_rank(
         os._exit(code)
 
 
-def _start(request: dict[str, Any], inherited: list[int]) -> dict[str, Any]:
+def _start(request: dict[str, Any], inherited: list[int], *, cuda: bool) -> dict[str, Any]:
     from orchestrator.worker.patches.launch_environment import rank_environments
 
     pids = []
     try:
-        environments = rank_environments(request["launch"])
+        find_environments = functools.partial(rank_environments, request["launch"])
+        environments = in_child(find_environments) if cuda else find_environments()  # accelerate may ask the cards
         with socket.create_server(("127.0.0.1", request["port"])) as listener:
             for environment in environments:
                 pids.append(os.fork() or _become_rank(environment, request, listener, inherited))
@@ -117,22 +169,40 @@ def _start(request: dict[str, Any], inherited: list[int]) -> dict[str, Any]:
     return {"id": request["id"], "pids": pids}
 
 
+class _Server:
+    def __init__(self, reads: ImportReads, inherited: list[int], *, cuda: bool) -> None:
+        self._reads, self._inherited, self._cuda = reads, inherited, cuda
+
+    @functools.cached_property
+    def _cuda_obstacle(self) -> str | None:
+        return cuda_obstacle() if self._cuda else None
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        read = [name for name in request["changes"] if self._reads.may_include(name)]
+        with _with_variables(request["changes"] | request["env"]):
+            if self._cuda_obstacle or read:
+                return {"id": request["id"], "declined": read, "cuda_obstacle": self._cuda_obstacle}
+            return _start(request, self._inherited, cuda=self._cuda)
+
+
 def _report_exits(replies: IO[str]) -> None:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             print(json.dumps({"pid": ended[0], "code": os.waitstatus_to_exitcode(ended[1])}), file=replies, flush=True)
 
 
-def serve(extra_modules: list[str]) -> int:
+def serve(arguments: str) -> int:
+    settings = json.loads(arguments)
     requests, replies = os.dup(0), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    _preload(extra_modules)
+    reads = _preload(settings, [requests, replies.fileno()])
     atexit._clear()  # a rank runs the exit handlers of its own script only
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    server = _Server(reads, [requests, replies.fileno(), woken, wake], cuda=settings["cuda"])
     unread = b""
     while True:
         ready = select.select([requests, woken], [], [])[0]
@@ -144,5 +214,4 @@ def serve(extra_modules: list[str]) -> int:
                 os._exit(0)
             *lines, unread = (unread + received).split(b"\n")
             for line in lines:
-                reply = _start(json.loads(line), [requests, replies.fileno(), woken, wake])
-                print(json.dumps(reply), file=replies, flush=True)
+                print(json.dumps(server.answer(json.loads(line))), file=replies, flush=True)

@@ -11,8 +11,10 @@ from orchestrator.launchers import Job, Listener, not_started
 from orchestrator.launchers.faults import find_fault, kernel_kills
 from orchestrator.launchers.gates import Gates
 from orchestrator.launchers.local.resources import Grant, Resources
-from orchestrator.launchers.local.starter import Processes, Starter, server_key
+from orchestrator.launchers.local.starter import Processes, Starter
+from orchestrator.launchers.local.warm import WarmRun
 from orchestrator.launchers.watch import Watch
+from orchestrator.plan.command import run_variables
 from orchestrator.plan.machine import Machine
 from orchestrator.record import files
 from orchestrator.record.run import Fault
@@ -30,19 +32,24 @@ class _Attempt:
     kernel_kills: int = field(default_factory=kernel_kills)
 
 
+def _order(job: Job) -> tuple[str, list[tuple[str, str]], int]:
+    """Runs that surely share a fork server stay together; the largest go first, and small ones fill the end."""
+    spec = job.run.spec
+    return spec.interpreter.executable, sorted(run_variables(spec).items()), -spec.world_size
+
+
 class _Scheduler:
     def __init__(
         self, jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener, starter: Starter
     ) -> None:
         self._settings, self._listener, self._starter = settings, listener, starter
         self._resources = Resources(machine)
-        # Runs that share a fork server stay together; the largest go first, and small ones fill the end.
-        ordered = sorted(jobs, key=lambda job: (server_key(job.run.spec), -job.run.spec.world_size))
+        ordered = sorted(jobs, key=_order)
         planned = {job.run for job in jobs}
         self._waiting = [job for job in ordered if job.run.after not in planned]
         self._blocked = [job for job in ordered if job.run.after in planned]
-        self._users = Counter(server_key(job.run.spec) for job in jobs)
         self._gates = Gates(jobs)
+        self._known_obstacle = starter.cuda_obstacle
         self._running: list[_Attempt] = []
         self._retries: Counter[Job] = Counter()
 
@@ -79,11 +86,22 @@ class _Scheduler:
         if succeeded is None and fault is None:
             return
         attempt.processes.stop()
+        if isinstance(attempt.processes, WarmRun) and attempt.processes.declined:
+            self._start_again(attempt)
+            return
         if succeeded is False:
             job, exits = attempt.job, attempt.processes.exits()
             killed = kernel_kills() > attempt.kernel_kills
             fault = find_fault(job.folder, job.run.spec.world_size, exits, killed_for_memory=killed)
         self._end(attempt, fault)
+
+    def _start_again(self, attempt: _Attempt) -> None:
+        self._running.remove(attempt)
+        self._resources.give_back(attempt.grant)
+        self._waiting.insert(0, attempt.job)
+        if (obstacle := self._starter.cuda_obstacle) and not self._known_obstacle:
+            self._known_obstacle = obstacle
+            self._listener.say(f"CUDA runs start cold, since a forked rank could not start CUDA: {obstacle}")
 
     def _end(self, attempt: _Attempt, fault: Fault | None) -> None:
         job = attempt.job
@@ -98,8 +116,6 @@ class _Scheduler:
         self._report(job, fault, attempt.watch.seconds)
 
     def _report(self, job: Job, fault: Fault | None, seconds: float) -> None:
-        self._users[server_key(job.run.spec)] -= 1
-        self._starter.close_idle(in_use=set(+self._users))
         fault = self._listener.ended(job, fault, seconds)
         self._gates.ended(job, fault)
         for follower in [other for other in self._blocked if other.run.after == job.run]:
@@ -117,8 +133,4 @@ class _Scheduler:
 def run_locally(
     jobs: list[Job], settings: LauncherConfig, machine: Machine, listener: Listener, starter: Starter
 ) -> None:
-    if settings.start == "warm" and any(job.run.spec.device == "cuda" for job in jobs):
-        listener.say(
-            "CUDA runs start cold despite launcher.start=warm, since a forked rank may be unable to start CUDA"
-        )
     _Scheduler(jobs, settings, machine, listener, starter).run()

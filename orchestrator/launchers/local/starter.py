@@ -1,25 +1,20 @@
-"""Starts a run warm or cold, and keeps the fork servers."""
+"""Starts a run warm or cold."""
 
 import contextlib
 import functools
-import pkgutil
 import sys
 from collections.abc import Iterable
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Protocol
 
 from orchestrator.launchers import Job
 from orchestrator.launchers.local.cold import ColdRun
 from orchestrator.launchers.local.resources import Grant
-from orchestrator.launchers.local.warm import ForkServer
+from orchestrator.launchers.local.servers import Servers, model_modules, starts_warm
+from orchestrator.launchers.local.warm import WarmRequest
 from orchestrator.launchers.reaper import reaped
 from orchestrator.plan.command import inherited_environment, run_variables
-from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.spec import RunSpec
-
-ServerKey = tuple[str, tuple[tuple[str, str], ...]]
-
-_IDLE_SERVERS = 2
 
 
 class Processes(Protocol):
@@ -33,25 +28,12 @@ class Processes(Protocol):
     def stop(self) -> None: ...
 
 
-def server_key(spec: RunSpec) -> ServerKey:
-    return spec.interpreter.executable, tuple(sorted(run_variables(spec).items()))
-
-
-@functools.lru_cache(maxsize=16)
-def _shadows_a_library(home: Path, interpreter: Interpreter) -> bool:
-    def modules(folder: Path) -> set[str]:
-        return {found.name for found in pkgutil.iter_modules([str(folder)])}
-
-    elsewhere = (modules(Path(entry)) for entry in interpreter.path if Path(entry).resolve() != home)
-    return not modules(home).isdisjoint(set(sys.stdlib_module_names).union(*elsewhere))
-
-
 class Starter:
     """It lasts for a whole launch, so that later rounds of runs find their servers waiting."""
 
     def __init__(self, start: str | None) -> None:
         self._start = start
-        self._servers: dict[ServerKey, ForkServer] = {}
+        self._servers: Servers | None = None
         self._modules: list[str] = []
         self._reaper = contextlib.ExitStack()
 
@@ -59,35 +41,42 @@ class Starter:
     def _environment(self) -> dict[str, str]:
         return inherited_environment() | self._reaper.enter_context(reaped())
 
+    @property
+    def guest(self) -> Connection | None:
+        return self._servers.guest if self._servers else None
+
+    @property
+    def cuda_obstacle(self) -> str | None:
+        return self._servers.cuda_obstacle if self._servers else None
+
     def expect(self, specs: Iterable[RunSpec]) -> None:
         """Makes the servers import what these runs will need."""
-        self._modules = sorted({spec.architecture.module for spec in specs if spec.architecture})
+        self._modules = model_modules(specs)
 
     def how(self, spec: RunSpec) -> str:
-        if spec.device == "cuda":
-            return "cold"  # a process that has touched CUDA cannot fork, and importing a library may touch it
-        if spec.list_imports or (
-            spec.side.is_script and _shadows_a_library(Path(spec.program.folder), spec.interpreter)
-        ):
-            return "cold"  # a fork server's imports are not the script's
-        return self._start or ("warm" if sys.platform == "linux" else "cold")
+        if spec.device == "cuda" and self.cuda_obstacle:
+            return "cold"
+        return "warm" if starts_warm(spec, self._start) else "cold"
 
     def start(self, job: Job, grant: Grant) -> Processes:
-        spec, key = job.run.spec, server_key(job.run.spec)
-        environment = self._environment | run_variables(spec)
+        spec = job.run.spec
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {}
         if self.how(spec) == "cold":
-            return ColdRun(job, environment | gpus, grant.port)
-        if key not in self._servers or not self._servers[key].alive:
-            self._servers[key] = ForkServer(spec.interpreter.executable, environment, self._modules)
-        return self._servers[key].start(job, gpus, grant.port)
-
-    def close_idle(self, *, in_use: set[ServerKey]) -> None:
-        """Closes the servers that no waiting run needs, but for the first few, which a later round may."""
-        for key in [key for key in self._servers if key not in in_use][_IDLE_SERVERS:]:
-            self._servers.pop(key).close()
+            return ColdRun(job, self._environment | run_variables(spec) | gpus, grant.port)
+        if self._servers is None:
+            self._servers = Servers(self._environment, self._modules, with_guest="torch" not in sys.modules)
+        request = WarmRequest(
+            executable=spec.interpreter.executable,
+            variables=run_variables(spec),
+            late_variables=gpus | job.variables,
+            cuda=spec.device == "cuda",
+            planned_in=job.folder,
+            folder=job.folder,
+            port=grant.port,
+        )
+        return self._servers.start(request)
 
     def close(self) -> None:
         with self._reaper:
-            while self._servers:
-                self._servers.popitem()[1].close()
+            if self._servers:
+                self._servers.close()

@@ -1,0 +1,107 @@
+"""A launch's verdicts: remembered where the same code has judged the same runs by the same checks, and else judged."""
+
+import functools
+import importlib.metadata
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pydantic import ConfigDict, TypeAdapter
+
+from orchestrator import paths
+from orchestrator.checks.verdict import Judgement
+from orchestrator.engine.result import Outcome, PairResult
+from orchestrator.engine.torch_work import TorchWork
+from orchestrator.fingerprint import tree_identity
+from orchestrator.plan.spec import Pair, Plan, PlannedRun
+from orchestrator.record import files
+from orchestrator.store.cache import Cache
+
+if TYPE_CHECKING:
+    from orchestrator.engine.judging import Review
+
+_NOT_JUDGED = ("overrides", "baseline", "candidate", "noise", "follow_ups")  # the runs count through their keys
+
+
+@dataclass(frozen=True)
+class _Round:
+    """What came of judging some runs: a need for more of them, or the judgement of every point."""
+
+    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+
+    needed: list[str]
+    judgements: list[Judgement]
+
+
+def _runs_of(pair: Pair) -> list[PlannedRun]:
+    return [*pair.runs, *(run for follow_up in pair.follow_ups for run in follow_up.runs or ())]
+
+
+def _describe(pair: Pair) -> object:
+    asked = {name: value for name, value in vars(pair).items() if name not in _NOT_JUDGED}
+    follow_ups = [(follow_up.controls, follow_up.refusal) for follow_up in pair.follow_ups]
+    return asked, follow_ups, [run.folder for run in _runs_of(pair)]
+
+
+def _was_compared(judgement: Judgement) -> bool:
+    """An error with no checks may be of this moment alone, as a lack of memory is."""
+    judgements = judgement, *(follow_up.judgement for follow_up in judgement.follow_ups)
+    return all(found.checks or found.verdict != "error" for found in judgements)
+
+
+class Verdicts:
+    def __init__(self, plan: Plan, outcomes: dict[str, Outcome], work: TorchWork, cache: Cache | None) -> None:
+        self._plan, self._outcomes, self._work = plan, outcomes, work
+        self._judged = {run.folder: run for pair in plan.pairs for run in _runs_of(pair)}
+        self._cache = cache
+        self._new: dict[str, _Round] = {}
+
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[_Round]:
+        return TypeAdapter(_Round)
+
+    @functools.cached_property
+    def _question(self) -> str:
+        points = [_describe(point) if isinstance(point, Pair) else point for point in self._plan.points]
+        return files.digest([repr(points), tree_identity(paths.PACKAGE), importlib.metadata.version("torch")])
+
+    def _key(self) -> str | None:
+        """A digest of all that the judge would be given now; None if that is not to be remembered."""
+        runs = {folder: outcome.run for folder, outcome in self._outcomes.items() if folder in self._judged}
+        if self._cache is None or not all(self._judged[folder].spec.cached for folder in runs):
+            return None
+        if not all(run.cacheable and not run.fault for run in runs.values()):
+            return None
+        manifests = {folder: files.file_digest(run.folder / files.MANIFEST) for folder, run in runs.items()}
+        return files.digest([self._question, manifests])
+
+    def _recall(self, key: str | None) -> _Round | None:
+        text = self._cache.recall(key) if self._cache and key else None
+        return self._adapter.validate_json(text) if text else None
+
+    def _remember(self, cache: Cache) -> None:
+        secrets = self._plan.secrets()
+        for key, found in self._new.items():
+            text = self._adapter.dump_json(found, warnings=False).decode()
+            if secrets.hide(text) == text:
+                cache.remember(key, text)
+
+    def advance(self) -> list[PlannedRun]:
+        """The runs that are needed next: none once every verdict is final."""
+        key = self._key()
+        found = self._recall(key)
+        if found is None:
+            found = _Round(self._work.advance(self._outcomes), [])
+            if key and found.needed:
+                self._new[key] = found
+        return [self._judged[folder] for folder in found.needed]
+
+    def results(self, review: "Review | None") -> list[PairResult]:
+        key = None if review else self._key()
+        found = self._recall(key)
+        if found is None:
+            found = _Round([], self._work.judgements(self._outcomes, review))
+            judged = zip(self._plan.points, found.judgements, strict=True)
+            if self._cache and key and all(_was_compared(one) for point, one in judged if isinstance(point, Pair)):
+                self._new[key] = found
+                self._remember(self._cache)
+        return list(map(PairResult, self._plan.points, found.judgements))
