@@ -1,5 +1,6 @@
 """Scripts that were written for GPUs, on CPU ranks."""
 
+import functools
 import importlib.util
 import sys
 
@@ -95,6 +96,7 @@ def answer_at_cuda(folder, question, source):
         ("assert (\n  1 and\n  cuda()\n)", True),
         ("if not cuda():\n  print('no GPU')\n  raise SystemExit", True),
         ("if cuda():\n  device = 0\nelse:\n  sys.exit('no GPU')", True),
+        ("def has_gpus():\n  return cuda()\nif not has_gpus():\n  exit()", True),
         ("assert not cuda()", False),
         ("device = 'cuda' if cuda() else 'cpu'", False),
         ("if not cuda():\n  print('this will be slow')", False),
@@ -117,4 +119,4 @@ def test_a_script_is_told_of_a_gpu_only_if_it_would_end_without_one(tmp_path, so
     ],
 )
 def test_an_import_that_has_a_fallback_is_left_to_fail(tmp_path, source, survives):
-    assert answer_at_cuda(tmp_path, callers.survives_failed_import, source) is survives
+    assert answer_at_cuda(tmp_path, functools.partial(callers.survives, ModuleNotFoundError), source) is survives

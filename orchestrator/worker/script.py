@@ -77,6 +77,7 @@ def prepare(spec: RecordedSpec, lineage: Lineage) -> None:
     if not recipe.trackers:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{output / 'mlflow.db'}"
     guard(spec)
+    own_ranks.number_as_slurm_tasks()
     lineage.hand_down()
     own_ranks.end_if_surplus()
 

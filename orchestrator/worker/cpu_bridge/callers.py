@@ -3,12 +3,14 @@
 import ast
 import functools
 import linecache
+import re
 import sys
 from pathlib import Path
 from types import FrameType
 
 _TWINRUN = str(Path(__file__).parents[1])
 _STARTERS = ("run_script", "_bootstrap")  # the functions that start a script, and a child of multiprocessing
+_ABOUT_GPUS = re.compile(r"cuda|gpu|accelerator", re.IGNORECASE)
 _EXITS = ("sys.exit", "exit", "quit", "parser.error")
 
 
@@ -54,39 +56,50 @@ def _gives_up(block: list[ast.stmt]) -> bool:
 def _demands(statement: ast.stmt, line: int) -> bool:
     if not (isinstance(statement, ast.Assert | ast.If) and _spans(statement.test, line)):
         return False
+    if not _ABOUT_GPUS.search(ast.unparse(statement.test)):
+        return False
     negations = (node for node in ast.walk(statement.test) if isinstance(node, ast.UnaryOp))
-    negated = any(isinstance(node.op, ast.Not) and "cuda" in ast.unparse(node.operand) for node in negations)
+    negated = any(isinstance(node.op, ast.Not) and _ABOUT_GPUS.search(ast.unparse(node.operand)) for node in negations)
     if isinstance(statement, ast.Assert):
         return not negated
     return _gives_up(statement.body if negated else statement.orelse)
 
 
-def demands_yes(frame: FrameType | None) -> bool:
-    """Whether the script is at an `assert`, or at an `if` that ends it, unless the answer about CUDA is yes."""
-    if frame is None or not is_scripts_own(frame):
-        return False
+def _is_at_demand(frame: FrameType) -> bool:
     return any(_demands(statement, frame.f_lineno) for statement in _statements(frame.f_code.co_filename))
 
 
-def _handles_failed_import(handler: ast.ExceptHandler) -> bool:
-    caught = ast.unparse(handler.type) if handler.type else "Exception"
-    fits = any(name in caught for name in ("ImportError", "ModuleNotFoundError", "Exception"))
-    return fits and not _gives_up(handler.body)
+def demands_yes(frame: FrameType | None) -> bool:
+    """Whether the script would end, at an `assert` or an `if`, unless the answer about a GPU is yes.
+
+    Its own code may ask through a function. Of a library's code, only an `assert` that nothing catches counts.
+    """
+    if frame is None:
+        return False
+    if is_scripts_own(frame):
+        return any(_is_at_demand(one) for one in (frame, frame.f_back) if one and is_scripts_own(one))
+    asserts = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("assert ")
+    return asserts and _is_at_demand(frame) and not survives(AssertionError, frame)
 
 
-def _guards(statement: ast.stmt, line: int) -> bool:
+def _handles(error: type[Exception], handler: ast.ExceptHandler) -> bool:
+    caught = re.findall(r"\w+", ast.unparse(handler.type)) if handler.type else ["Exception"]
+    return any(kind.__name__ in caught for kind in error.__mro__) and not _gives_up(handler.body)
+
+
+def _guards(error: type[Exception], statement: ast.stmt, line: int) -> bool:
     if not (isinstance(statement, ast.Try | ast.With) and any(_spans(inner, line) for inner in statement.body)):
         return False
     if isinstance(statement, ast.With):
         return any("suppress" in ast.unparse(item.context_expr) for item in statement.items)
-    return any(map(_handles_failed_import, statement.handlers))
+    return any(_handles(error, handler) for handler in statement.handlers)
 
 
-def survives_failed_import(frame: FrameType | None) -> bool:
-    """Whether this frame, or one that called it, would catch an ImportError and go on."""
+def survives(error: type[Exception], frame: FrameType | None) -> bool:
+    """Whether this frame, or one that called it, would catch such an error and go on."""
     while frame and frame.f_code.co_name not in _STARTERS:
         file, line = frame.f_code.co_filename, frame.f_lineno
-        if not file.startswith(_TWINRUN) and any(_guards(statement, line) for statement in _statements(file)):
+        if not file.startswith(_TWINRUN) and any(_guards(error, statement, line) for statement in _statements(file)):
             return True
         frame = frame.f_back
     return False

@@ -4,7 +4,6 @@ Libraries are still told that there is none, so they keep to their CPU kernels. 
 """
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable
@@ -102,18 +101,33 @@ def _always(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def _yes_if_demanded(original: Callable[..., bool], *_: Any, **__: Any) -> bool:
-    if torch.compiler.is_compiling() or not callers.demands_yes(callers.calling_frame()):
-        return False
-    stand_ins.note(f"torch.cuda.{original.__name__}")
-    return True
+class _Presence:
+    """Answers whether there is a GPU. Once a script has demanded one, its own code is told so wherever it asks."""
 
+    def __init__(self, ranks_on_node: int) -> None:
+        self._ranks, self._demanded = ranks_on_node, False
 
-def _count_for_script(ranks: int, original: Callable[[], int]) -> int:
-    if torch.compiler.is_compiling() or not callers.is_scripts_own(callers.calling_frame()):
-        return 0
-    stand_ins.note("torch.cuda.device_count")
-    return max(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    def _says_yes(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        frame = callers.calling_frame()
+        if callers.demands_yes(frame):
+            self._demanded = True
+            stand_ins.note("the GPU that the script demands")
+            return True
+        return self._demanded and callers.is_scripts_own(frame)
+
+    def is_available(self, original: Callable[..., bool], *_: Any, **__: Any) -> bool:
+        return self._says_yes()
+
+    def accelerator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.device | None:
+        return torch.device("cuda") if self._says_yes() else original(*args, **kwargs)
+
+    def count(self, original: Callable[[], int]) -> int:
+        if torch.compiler.is_compiling() or not callers.is_scripts_own(callers.calling_frame()):
+            return 0
+        stand_ins.note("the number of GPUs")
+        return max(self._ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def _set_random_state(state: torch.Tensor, device: Any = None) -> None:
@@ -145,6 +159,10 @@ def install(ranks_on_node: int) -> None:
     for name in ("stream", "current_stream", "default_stream"):
         around("torch.cuda", name, _Stream)
     vars(torch.cuda).update(Stream=_Stream, Event=_Event, device=_Device)
-    around("torch.cuda", "is_available", _yes_if_demanded)
-    around("torch.cuda", "is_bf16_supported", _yes_if_demanded)
-    around("torch.cuda", "device_count", functools.partial(_count_for_script, ranks_on_node))
+    presence = _Presence(ranks_on_node)
+    for name in ("cuda.is_available", "cuda.is_bf16_supported", "accelerator.is_available"):
+        around("torch", name, presence.is_available)
+    for name in ("cuda.device_count", "accelerator.device_count"):
+        around("torch", name, presence.count)
+    around("torch", "accelerator.current_accelerator", presence.accelerator)
+    around("torch", "accelerator.synchronize", _always(None))

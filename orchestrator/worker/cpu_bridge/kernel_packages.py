@@ -62,7 +62,7 @@ def install() -> None:
         except ModuleNotFoundError as error:
             package = name.partition(".")[0]
             is_kernel_package = not level and package in KERNEL_PACKAGES and error.name == package
-            if not is_kernel_package or callers.survives_failed_import(callers.calling_frame()):
+            if not is_kernel_package or callers.survives(ModuleNotFoundError, callers.calling_frame()):
                 raise
         stand_ins.note(f"the import of {package}")
         return _Missing(name if fromlist else package)

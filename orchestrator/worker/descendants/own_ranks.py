@@ -24,6 +24,12 @@ _SURPLUS = signal.SIGURG  # which no training script uses
 _AGENT = re.compile(r"TORCHELASTIC_.*")
 # A launcher would take SLURM's one task for the whole world.
 _PLACE = re.compile(r"TORCHELASTIC_.*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID)")
+_AS_TASKS = {
+    "SLURM_PROCID": "RANK",
+    "SLURM_LOCALID": "LOCAL_RANK",
+    "SLURM_NTASKS": "WORLD_SIZE",
+    "SLURM_NPROCS": "WORLD_SIZE",
+}
 
 
 def _drop_variables(pattern: re.Pattern[str]) -> None:
@@ -35,6 +41,12 @@ def give_up_place(lineage: Lineage) -> None:
     """Takes twinrun's rank out of the environment, so that a launcher starts as it would from a shell."""
     _drop_variables(_PLACE)
     os.environ.update({_LAUNCHED: "other", "MASTER_ADDR": lineage.address, "MASTER_PORT": str(lineage.port())})
+
+
+def number_as_slurm_tasks() -> None:
+    """SLURM sees one task on each node, and many scripts trust its numbers before torchrun's."""
+    if "SLURM_PROCID" in os.environ:
+        os.environ.update({theirs: os.environ[ours] for theirs, ours in _AS_TASKS.items() if ours in os.environ})
 
 
 def end_if_surplus() -> None:
