@@ -27,11 +27,13 @@ _COMMANDS = {
     "list": "the experiments and suites, a line each",
     "plan": "show what would run and write its config files; start nothing",
     "compare": "BASELINE... CANDIDATE: judge two run folders, or loss logs",
+    "bisect": "find the commit or the release at which a pair goes wrong",
     "estimate": "memory for each device, or the layouts that fit",
     "status": "DIR: look at an earlier launch",
     "collect": "DIR: finish an earlier launch, and judge it",
     "cancel": "DIR: stop an earlier launch's jobs",
 }
+_BISECT_FLAGS = ("repo", "package", "good", "bad", "baseline_only")
 _EPILOG = """commands:
   (none)   plan, launch, judge, report
 {commands}
@@ -41,6 +43,7 @@ examples:
   twinrun +experiment=cp_equivalence data.padding=left
   twinrun candidate.parallelism.tp=2 model=smollm_135m model.overrides.num_hidden_layers=2 --cfg job
   twinrun +suite=smoke
+  twinrun bisect --repo . --good v1.2 --bad main +experiment=script recipe.path=train.py
   twinrun -m +experiment=cp_equivalence candidate.parallelism.dp_shard=1,2 candidate.parallelism.cp=1,2,4
 
 Top-level keys describe both sides; baseline.KEY and candidate.KEY set one. `--cfg job` shows every key.
@@ -79,6 +82,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="REGEX",
         help="for `compare`: finds the groups step and loss in a line",
     )
+    bisect = parser.add_argument_group("flags of `bisect`")
+    bisect.add_argument("--repo", type=Path, metavar="DIR", help="search this git repository's commits")
+    bisect.add_argument("--package", metavar="NAME", help="or search this package's releases")
+    bisect.add_argument("--good", metavar="REV", help="a commit or a version from before the change")
+    bisect.add_argument("--bad", metavar="REV", help="one from after it")
+    bisect.add_argument("--baseline-only", action="store_true", help="find where the pair's baseline changes")
     return parser
 
 
@@ -133,6 +142,8 @@ def _program(config_dir: Path | None) -> tuple[str, ...]:
 def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
     options = _parser().parse_intermixed_args(arguments)
     command, words = _split_command(options.words)
+    if command != "bisect" and any(getattr(options, name) for name in _BISECT_FLAGS):
+        raise UsageError("--repo, --package, --good, --bad and --baseline-only are for `bisect`.")
     # Imported here, so that --help answers at once.
     if command in ("status", "collect", "cancel"):
         return _run_on_folder(command, words)
@@ -171,6 +182,12 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
     if options.cfg:
         print(to_yaml(request.document), end="")
         return 0
+    if command == "bisect":
+        from orchestrator.commands.bisect.command import Flags, bisect
+
+        request = dataclasses.replace(request, program=_program(options.config_dir))
+        flags = Flags(*(getattr(options, name) for name in _BISECT_FLAGS))
+        return 0 if bisect(flags, request, console).first_bad else NO_VERDICT
     if command == "estimate":
         from orchestrator.commands.estimate import estimate
 

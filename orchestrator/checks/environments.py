@@ -25,7 +25,7 @@ def _stored(found: ImportedPackage | None) -> dict[str, str] | None:
     return dataclasses.asdict(found) if found else None
 
 
-def check_environments(baseline: Run, candidate: Run) -> Check | None:
+def check_environments(baseline: Run, candidate: Run, *, allow_same: bool = False) -> Check | None:
     """Compares imported code by content, since two checkouts can have one version, and two copies two paths."""
     if baseline.first_rank.imported is None or candidate.first_rank.imported is None:
         return None
@@ -48,7 +48,7 @@ def check_environments(baseline: Run, candidate: Run) -> Check | None:
     if not differing:
         listed = ", ".join(f"{name} {ours[name].version}" for name in _FIRST if name in shared)
         summary = f"the two environments prove to be the same: both imported the same code ({listed})"
-        return Check("environment", "error", summary, details)
+        return Check("environment", "pass" if allow_same else "error", summary, details)
     shown = [f"{name} {_show(ours.get(name))} -> {_show(theirs.get(name))}" for name in differing[:_MOST_SHOWN]]
     more = f"; and {len(differing) - _MOST_SHOWN} more" if differing[_MOST_SHOWN:] else ""
     return Check("environment", "pass", "; ".join(shown) + more, details)

@@ -203,7 +203,10 @@ def judge(case: Case) -> Judgement:
     runs = case.baseline, case.candidate
     if gap := _incomplete(case) or split_by_hand(*runs):
         return Judgement("error", gap)
-    proofs = [check_feature(*runs), *filter(None, [check_environments(*runs)])]
+    proofs = [
+        check_feature(*runs),
+        *filter(None, [check_environments(*runs, allow_same=case.settings.allow_same_code)]),
+    ]
     if obstacle := _obstacle(case, proofs):
         return Judgement("error", obstacle, tuple(proofs))
     evidence = gather_evidence(case) if all(run.probed_steps for run in runs) else None

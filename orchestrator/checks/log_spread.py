@@ -98,7 +98,7 @@ def check_spread(
             return dataclasses.replace(earlier, findings=(earlier.findings[0], f"{finding} at step {step}"))
         return Check("loss", "fail", f"step {step}: {finding}", {}, Divergence(step, "loss"), (finding,))
     band = _band(baselines, candidate)
-    margin = margin or _USUAL + 9 / (len(baselines) - 1)  # the fewer the runs, the less sure their spread
+    margin = margin or 4 + 8 / (len(baselines) - 1)  # the fewer the runs, the less sure their spread
     floor = _running_mean(floor, band.window)
     limit = margin * band.deviation + floor
     share = float(limit.median() / band.centre.abs().mean().clamp(min=math.ulp(0)))

@@ -55,6 +55,7 @@ class Checks(Section):
     require: list[CheckName] = field(default_factory=lambda: ["gradients"])
     sensitivity: Positive | None = None
     probe: bool = True
+    allow_same_code: bool = False  # whether two environments may prove to import the same code
 
     @property
     def need_noise(self) -> bool:

@@ -137,6 +137,7 @@ class Recipe(Section):
     # From here on, for recipe=script only.
     module: Text | None = None
     command: list[Text] | Text = field(default_factory=list)
+    cwd: Text | None = None
     accelerate_config: Text | None = None
     trackers: bool = False
     uploads: bool = False

@@ -22,7 +22,7 @@ from orchestrator.plan.stored import load_plan, save_plan
 from orchestrator.plan.write import write_run
 from orchestrator.record import files
 from orchestrator.store import output
-from orchestrator.store.cache import Cache, default_cache_dir
+from orchestrator.store.cache import Cache, cache_folder
 from orchestrator.store.keys import Keys
 from orchestrator.wording import plural
 
@@ -36,8 +36,7 @@ _UNKNOWN_HARDWARE = Machine(cores=0, memory=0, gpus=())
 def _cache(config: Config) -> Cache | None:
     if config.cache is False:
         return None
-    folder = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
-    return Cache(folder, int(config.cache_max_gb * 2**30))
+    return Cache(cache_folder(config.cache_dir), int(config.cache_max_gb * 2**30))
 
 
 def _identity(plan: Plan, keys: dict[str, str]) -> str:

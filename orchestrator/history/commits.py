@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from orchestrator import paths
 from orchestrator.fingerprint import file_identity
 from orchestrator.plan.spec import Plan
 from orchestrator.store.keys import code_roots
@@ -27,6 +28,20 @@ def _repositories(plan: Plan) -> Iterator[Path]:
                     break
 
 
+def _name(repository: Path) -> str:
+    return f"commit of {repository.name}"
+
+
+def repository_folders(plan: Plan) -> dict[str, str]:
+    """The repositories that `bisect` can search. twinrun's own is one only if it holds the script."""
+    scripts = [Path(run.spec.program.file).resolve() for run in plan.runs if run.spec.script]
+    own = paths.PACKAGE.parent
+    found = sorted(set(_repositories(plan)))
+    if not any(script.is_relative_to(own) for script in scripts):
+        found = [repository for repository in found if repository != own]
+    return {_name(repository): str(repository) for repository in found}
+
+
 def code_versions(plan: Plan) -> dict[str, str]:
     """The versions of the working folder, scripts, checkouts and installed packages, by names that hold no path."""
     found: dict[str, str] = {}
@@ -39,7 +54,7 @@ def code_versions(plan: Plan) -> dict[str, str]:
             commit = _git(repository, "rev-parse", "HEAD").decode()[:12]
             edits = _git(repository, "diff", "--no-ext-diff", "HEAD")
             edited = f" with edits {hashlib.sha256(edits).hexdigest()[:8]}" if edits else ""
-            add(f"commit of {repository.name}", commit + edited)
+            add(_name(repository), commit + edited)
     for script in sorted({run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}):
         add(f"content of {Path(script).name}", file_identity(Path(script))[:8])
     interpreters = sorted({run.spec.interpreter for run in plan.runs}, key=lambda one: (one.executable, one.path))

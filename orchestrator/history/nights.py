@@ -15,15 +15,16 @@ from orchestrator.checks.verdict import Check, with_checks
 from orchestrator.config.schema import SIDES, History, Request
 from orchestrator.engine.result import PairResult, Past, Result
 from orchestrator.errors import UsageError
-from orchestrator.history.commits import code_versions
+from orchestrator.history.bisect_commands import bisect_commands
+from orchestrator.history.commits import code_versions, repository_folders
 from orchestrator.history.night_store import Series
-from orchestrator.history.trend import check_costs, find_trend, missed_between, past_of
+from orchestrator.history.trend import PairPast, check_costs, find_trend, missed_between, past_of
 from orchestrator.launchers.registry import has_jobs
 from orchestrator.paths import file_name
 from orchestrator.plan.differences import described
 from orchestrator.plan.spec import LaunchMetadata, Pair, Plan
 from orchestrator.record import files
-from orchestrator.record.night import Night, PairNight
+from orchestrator.record.night import Night, PairNight, Trend
 from orchestrator.store import output
 from orchestrator.store.folder import choose_folder
 
@@ -53,6 +54,7 @@ def launch_metadata(request: Request, plan: Plan) -> LaunchMetadata:
         started=datetime.now(UTC).isoformat(timespec="microseconds"),
         working_folder=str(Path.cwd()),
         code=code_versions(plan),
+        repositories=repository_folders(plan) if config.history_dir else {},
         series=str(Path(_absolute(config.history_dir), folder)) if config.history_dir else None,
         history=dataclasses.replace(history, name=name, on_change=command),
         golden=dataclasses.replace(golden, dir=_absolute(golden.dir) if golden.dir else None),
@@ -98,6 +100,12 @@ def _pair_night(result: Result, pair: PairResult) -> PairNight:
     return PairNight(state=pair.state, costs=costs, over_limit=over, hardware=" and ".join(sorted(hardware)), **hidden)
 
 
+def _trend(result: Result, pair: PairResult, tonight: Night, past: PairPast) -> Trend:
+    trend = find_trend(tonight, tonight.pairs[pair.point.name], past)
+    good = next((night for night, _ in past if night.started == trend.last_good), None)
+    return dataclasses.replace(trend, bisect=bisect_commands(result, pair, good.code)) if good else trend
+
+
 def _beside(result: Result, earlier: list[Night]) -> tuple[Result, Night]:
     metadata, pairs = result.plan.metadata, []
     pasts = [past_of(pair.point.name, len(result.pairs) == 1, earlier) for pair in result.pairs]
@@ -112,9 +120,7 @@ def _beside(result: Result, earlier: list[Night]) -> tuple[Result, Night]:
         code=metadata.code,
         pairs={pair.point.name: _pair_night(result, pair) for pair in pairs},
     )
-    trends = [
-        find_trend(tonight, tonight.pairs[pair.point.name], past) for pair, past in zip(pairs, pasts, strict=True)
-    ]
+    trends = [_trend(result, pair, tonight, past) for pair, past in zip(pairs, pasts, strict=True)]
     pairs = [dataclasses.replace(pair, trend=trend) for pair, trend in zip(pairs, trends, strict=True)]
     return dataclasses.replace(result, pairs=pairs), tonight
 

@@ -107,7 +107,7 @@ def described(settings: Settings) -> dict[str, Any]:
     """What a run was asked, free of this machine's paths, and of defaults, to which a later release may add."""
     defaults = _DEFAULTS | _LATER_DEFAULTS
     found = _keys(settings) | {"data.digest": settings["data_digest"], "stop_at": settings["stop_at"]}
-    for key in ("recipe.path", "data.path", "model.path"):
-        if found[key] and Path(found[key]).is_absolute():
+    for key in ("recipe.path", "recipe.cwd", "data.path", "model.path"):
+        if found.get(key) and Path(found[key]).is_absolute():
             found[key] = Path(found[key]).name
     return {key: value for key, value in found.items() if value != defaults.get(key)}

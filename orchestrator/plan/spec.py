@@ -265,6 +265,7 @@ class LaunchMetadata:
     started: str = ""  # in UTC, as ISO 8601
     working_folder: str = ""
     code: dict[str, str] = dataclasses.field(default_factory=dict)  # commits, scripts' digests, and versions
+    repositories: dict[str, str] = dataclasses.field(default_factory=dict)  # folders, by their names in `code`
     series: str | None = None  # its folder in a history
     history: History = dataclasses.field(default_factory=History)
     golden: Golden = dataclasses.field(default_factory=Golden)

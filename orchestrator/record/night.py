@@ -1,6 +1,6 @@
 """What a history keeps of one launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -33,3 +33,4 @@ class Trend:
     since: str  # the first of the nights in a row with this state
     last_good: str | None
     changed: list[str]  # for a red pair since its last good night; for another since the last night
+    bisect: list[str] = field(default_factory=list)  # for a failure, the commands that search those changes

@@ -14,6 +14,10 @@ _STYLES = {
     "skipped": "dim",
     "not_checked": "dim",
     "pending": "blue",
+    "good": "green",
+    "bad": "red",
+    "found": "green",
+    "not_found": "yellow",
     "known failure": "magenta",
 }
 

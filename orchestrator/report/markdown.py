@@ -40,6 +40,8 @@ def _blocks(document: Document) -> Iterator[str]:
         yield f"**{_verdict(words.state(pair))}: {_text(pair['name'])}.** {_reason(pair, pair['reason'])}"
         yield "\n".join(f"- {_text(line)}" for line in (*words.explanation(pair), others) if line)
         yield _code(pair["command"]) if "command" in pair else ""
+        if commands := words.bisect_commands(pair):
+            yield from (words.TO_BISECT, _code("\n".join(commands)))
     yield _text(words.common_line(document) or "")
     yield _text(words.unproven_line(document) or "", whole=True)
     rows = [

@@ -1,11 +1,14 @@
 """Writes a result's four files. One that cannot be written costs neither the others nor the verdict."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from orchestrator.engine.result import Result
 from orchestrator.record import files
+from orchestrator.report.bisection import Bisection
 from orchestrator.report.console import make_console
 from orchestrator.report.document import to_document
 from orchestrator.report.words import Document
@@ -49,3 +52,14 @@ def publish(result: Result) -> None:
         finally:
             _write_reports(result, document)
         unnamed.replace(result.folder / output.RESULT)
+
+
+def publish_bisection(bisection: Bisection, shown: Result | None, folder: Path) -> None:
+    """Writes the bisection's page, which ends with the result of one try."""
+    if shown is None:
+        return
+    with _writing(dataclasses.replace(shown, folder=folder), output.REPORT):
+        from orchestrator.report.page import to_html
+
+        page = to_html(shown, to_document(shown), bisection)
+        files.write_bytes(folder / output.REPORT, page.encode(errors="replace"))

@@ -29,6 +29,8 @@ def _advice(pair: Document, notes: tuple[str, ...], folder: Path, *, alone: bool
         ]
     if pair["verdict"] != "pass" and not alone:
         lines.append(f"Repeat: {pair['command']}")
+    if commands := words.bisect_commands(pair):
+        lines += [words.TO_BISECT, *(f"  {command}" for command in commands)]
     return lines
 
 

@@ -21,6 +21,7 @@ SIGNS = {
     "skipped": "\u2013",
     "not_checked": "\u2013",
 }
+TO_BISECT = "To find the change since its last good night:"
 _MOST_CHANGES = 8
 
 
@@ -106,6 +107,11 @@ def pair_history(pair: Document) -> str | None:
         return f"{line}; no version, commit or setting changed"
     more = f"; and {len(changed) - _MOST_CHANGES} more" if len(changed) > _MOST_CHANGES else ""
     return f"{line}; changed: {'; '.join(changed[:_MOST_CHANGES])}{more}"
+
+
+def bisect_commands(pair: Document) -> list[str]:
+    """Older results have none."""
+    return (pair["history"] or {}).get("bisect", [])
 
 
 def follow_up_lines(pair: Document) -> list[str]:

@@ -21,7 +21,9 @@ _VERDICTS = "verdicts.json"
 _ABANDONED_AFTER = 24 * 3600
 
 
-def default_cache_dir() -> Path:
+def cache_folder(asked: str | None) -> Path:
+    if asked:
+        return Path(asked).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinrun"
 
 

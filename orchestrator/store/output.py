@@ -14,13 +14,14 @@ from orchestrator.record import files
 
 RESULT = "result.json"
 REPORT, JUNIT, SUMMARY = "report.html", "junit.xml", "summary.md"
+BISECTION = "bisect.json"
 OUTPUTS = Path("outputs")
 CONFIG = "config.yaml"
 RUNS = "runs"
 _PLANNED = (files.SPEC, files.ACCELERATE_CONFIG, files.DEEPSPEED_CONFIG, files.COMMAND, files.DOCUMENTS)
 _LOCK = ".twinrun.lock"
 _UNKNOWN = "unknown"
-_OURS = (RESULT, CONFIG, RUNS, "plan.json", "slurm", REPORT, JUNIT, SUMMARY)
+_OURS = (RESULT, BISECTION, CONFIG, RUNS, "plan.json", "slurm", REPORT, JUNIT, SUMMARY)
 
 
 def new_folder(parent: Path) -> Path:

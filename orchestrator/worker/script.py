@@ -67,6 +67,8 @@ def guard(spec: RecordedSpec) -> None:
 def prepare(spec: RecordedSpec, lineage: Lineage) -> None:
     """Before any library is imported, since one beside the script comes first."""
     recipe, output = spec.side.recipe, Path(lineage.folder, files.SCRIPT_OUTPUT)
+    if recipe.cwd:
+        os.chdir(recipe.cwd)
     if not recipe.command:
         sys.path.insert(0, str(Path.cwd() if recipe.module else Path(spec.script).resolve().parent))
     if not spec.is_script:

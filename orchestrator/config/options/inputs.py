@@ -47,6 +47,7 @@ OPTIONS = [
     Option("recipe.path", _OTHER_CODE),
     _for_scripts("recipe.module", proof=_OTHER_CODE),
     _for_scripts("recipe.command", proof=_OTHER_CODE),
+    _for_scripts("recipe.cwd", proof=_OTHER_CODE),
     Option("recipe.args", _OTHER_CODE),
     Option("recipe.rename", NoDifference()),
     _for_scripts("recipe.accelerate_config"),  # it is compared by its content

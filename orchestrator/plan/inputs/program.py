@@ -1,5 +1,6 @@
 """Finds the code that a `recipe.module` or a `recipe.command` starts, without importing or running any of it."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -62,9 +63,10 @@ def _find_command(words: tuple[str, ...], interpreter: Interpreter, path: str | 
 
 
 def find_program(
-    module: str | None, command: tuple[str, ...], interpreter: Interpreter, path: str | None
+    module: str | None, command: tuple[str, ...], interpreter: Interpreter, path: str | None, cwd: str | None = None
 ) -> Program | None:
     """The side's program; None if it is a `recipe.path`. `path` is the side's own PATH, if it sets one."""
-    if module:
-        return _find_module(module, interpreter)
-    return _find_command(command, interpreter, path) if command else None
+    with contextlib.chdir(cwd or "."):
+        if module:
+            return _find_module(module, interpreter)
+        return _find_command(command, interpreter, path) if command else None

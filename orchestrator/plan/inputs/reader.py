@@ -65,7 +65,7 @@ def _absolute(path: str | None) -> str | None:
     return str(Path(path).expanduser().absolute()) if path else None
 
 
-def _words(key: str, given: list[str] | str) -> list[str]:
+def split_words(key: str, given: list[str] | str) -> list[str]:
     try:
         return shlex.split(given) if isinstance(given, str) else given
     except ValueError as error:
@@ -74,7 +74,7 @@ def _words(key: str, given: list[str] | str) -> list[str]:
 
 def _normalised(side: Side) -> Side:
     """One spelling for each run, so that equal runs are seen to be equal."""
-    recipe = dataclasses.replace(side.recipe, resume_args=_words("recipe.resume_args", side.recipe.resume_args))
+    recipe = dataclasses.replace(side.recipe, resume_args=split_words("recipe.resume_args", side.recipe.resume_args))
     return dataclasses.replace(
         side,
         **vars(normalised_layout(side)),
@@ -89,8 +89,9 @@ def _normalised(side: Side) -> Side:
         recipe=dataclasses.replace(
             recipe,
             path=_absolute(recipe.path),
-            command=_words("recipe.command", recipe.command),
-            args=_words("recipe.args", recipe.args),
+            cwd=_absolute(recipe.cwd),
+            command=split_words("recipe.command", recipe.command),
+            args=split_words("recipe.args", recipe.args),
             accelerate_config=_absolute(recipe.accelerate_config),
         ),
     )
@@ -115,6 +116,8 @@ def _check_recipe(side: Side, interpreter: Interpreter) -> None:
         check_one_way_to_start(side.recipe)
     if side.recipe.path and not Path(side.recipe.path).is_file():
         raise UsageError(f"recipe.path={side.recipe.path}: no such file.")
+    if side.recipe.cwd and not Path(side.recipe.cwd).is_dir():
+        raise UsageError(f"recipe.cwd={side.recipe.cwd}: no such folder.")
     if side.recipe.args and not (side.recipe.path or side.is_script):
         raise UsageError("recipe.args are for a script of your own. Set recipe.path too, or use train.args.")
     for argument in (*side.recipe.words, *side.recipe.resume_args):
@@ -163,7 +166,8 @@ class InputReader:
             raise UsageError("model.revision is for a built-in recipe's model on the hub. Set model.path to its id.")
         if side.is_script:
             asked = sorted(filter(matters_to_script, stated))
-            program = self._program(side.recipe.module, tuple(side.recipe.command), interpreter, side.env.get("PATH"))
+            recipe = side.recipe
+            program = self._program(recipe.module, tuple(recipe.command), interpreter, side.env.get("PATH"), recipe.cwd)
             script = Script(os.path.expanduser(typed or ""), asked, own_config, program)  # noqa: PTH111
             side = dataclasses.replace(side, model=dataclasses.replace(side.model, config={}))
             return Inputs(side, interpreter, ModelSource(None, None, {}), script=script)

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from orchestrator.engine.result import Result
 from orchestrator.report import words
+from orchestrator.report.bisection import Bisection
 from orchestrator.report.console import size
 from orchestrator.report.page import matrix, plots
 from orchestrator.report.words import Document
@@ -32,7 +33,7 @@ def _log_tail(result: Result, name: str) -> str:
     return "\n".join(text.splitlines()[-_LOG_LINES:])
 
 
-def to_html(result: Result, document: Document) -> str:
+def to_html(result: Result, document: Document, bisection: Bisection | None = None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -43,6 +44,7 @@ def to_html(result: Result, document: Document) -> str:
     in_full = ordered[:_MOST_IN_FULL]
     return environment.get_template("report.html").render(
         document=document,
+        bisection=bisection,
         in_full=in_full,
         in_brief=ordered[_MOST_IN_FULL:],
         matrices=matrix.matrices(pairs),

@@ -1,0 +1,1 @@
+"""The `bisect` command: finds the commit or the release at which a pair goes wrong."""
