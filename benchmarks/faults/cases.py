@@ -46,10 +46,11 @@ class Fault:
     quantity: str  # where it truly first shows
     step: int = 1
     precisions: tuple[str, ...] = ("fp32", "bf16")  # in which it is a fault, and is tried
+    script: str = "planted.py"
 
     @property
     def overrides(self) -> list[str]:
-        script = format_value(str(Path(__file__).with_name("planted.py")))
+        script = format_value(str(Path(__file__).with_name(self.script)))
         return [*self.layout, f"candidate.recipe.path={script}", f"candidate.recipe.args=[{self.name}]"]
 
 

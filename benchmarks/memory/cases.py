@@ -30,6 +30,10 @@ _OPTIONS = {
     "cp": "parallelism.cp=2",
     "cp 4 allgather": "parallelism.cp=4 parallelism.cp_comm=allgather",
     "ep": "parallelism.ep=2",
+    "pp": "recipe=loop parallelism.pp=2 train.grad_accum=4",
+    "pp 3": "recipe=loop parallelism.pp=3 train.grad_accum=6",
+    "gpipe": "parallelism.pp_schedule=gpipe",
+    "interleaved": "parallelism.pp_schedule=interleaved_1f1b",
     "accumulated": "train.grad_accum=2",
     "synced": "train.sync_each_micro_batch=true",
     "checkpointed": "train.activation_checkpointing=true",
@@ -76,6 +80,18 @@ SMALL = [
     ("wide", "mixtral", 32, "fsdp", "ep"),
     ("wide", "qwen3_moe", 32, "fsdp 4"),
     ("wide", "deepseek_v3", 32, "tp"),
+]
+PIPELINES = [
+    ("narrow", "llama", 256, "pp"),
+    ("narrow", "llama", 256, "pp", "gpipe", "bf16"),
+    ("narrow", "qwen3", 256, "pp 3", "checkpointed"),
+    ("narrow", "qwen3_moe", 128, "pp", "gpipe"),
+    ("narrow", "mistral", 128, "pp", "tp"),
+    ("wide", "llama", 32, "pp"),
+    ("wide", "llama", 128, "pp", "interleaved"),
+    ("wide", "tied llama", 32, "pp", "ddp"),
+    ("wide", "llama", 32, "pp", "fsdp"),
+    ("wide", "tied llama", 64, "pp", "interleaved", "fsdp", "bf16"),
 ]
 # Llama-3-8B on fake tensors, through recipe=loop's own sharding: the length of a row, and options.
 LARGE = [

@@ -14,13 +14,24 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 PEAK = "peak-{rank}.json"
 
 
+class TotalsTracker(MemTracker):
+    """Keeps no account by module, which cannot follow the passes of a pipeline."""
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = _ignore
+
+
 def _argument(name: str) -> Path:
     return Path(sys.argv[sys.argv.index(name) + 1])
 
 
-def main(tracker: MemTracker) -> None:
+def main() -> None:
+    side = json.loads(_argument("--settings").read_text())["side"]
+    tracker = TotalsTracker() if side["parallelism"]["pp"] > 1 else MemTracker()
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "recipes"))
-    recipe = importlib.import_module(json.loads(_argument("--settings").read_text())["side"]["recipe"]["name"])
+    recipe = importlib.import_module(side["recipe"]["name"])
     backward, stepped = torch.Tensor.backward, set()
 
     def backward_and_forget(*args: Any, **kwargs: Any) -> None:
@@ -44,4 +55,4 @@ def main(tracker: MemTracker) -> None:
 
 
 if __name__ == "__main__":
-    main(MemTracker())
+    main()

@@ -15,6 +15,8 @@ from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.rules import layout_impossibilities
 from orchestrator.plan.spec import RunSpec
 
+_MEGATRON_KEYS = {"train.activation_checkpointing": "estimate.recompute", "parallelism.pp": "estimate.pp"}
+
 
 class Impossible(UsageError):
     """A layout that breaks a rule, which the message names."""
@@ -51,7 +53,10 @@ class Answer:
 
 def _launched(question: Question) -> Answer:
     side, assumed = question.spec.side, dict[str, Any]()
-    rows = side.parallelism.data_ranks * side.train.grad_accum
+    micro_batches = side.train.grad_accum
+    if side.parallelism.pp > 1 and "train.grad_accum" not in question.stated:
+        micro_batches = assumed["train.grad_accum"] = side.parallelism.pp
+    rows = side.parallelism.data_ranks * micro_batches
     if "train.global_batch" not in question.stated and (side.train.global_batch % rows or question.settings.devices):
         assumed["train.global_batch"] = rows
     broken = []
@@ -107,7 +112,7 @@ def check_question(question: Question) -> None:
     for key in sorted(stated):
         option = option_for(key)
         if not (key.startswith("estimate.") or (option and "megatron" in option.estimators)):
-            mend = " Use estimate.recompute." if key == "train.activation_checkpointing" else ""
+            mend = f" Use {_MEGATRON_KEYS[key]}." if key in _MEGATRON_KEYS else ""
             raise UsageError(f"{key} means nothing to Megatron's accounting.{mend}")
     if "train.precision" in stated and question.spec.side.train.precision == "fp32":
         raise UsageError("Megatron's accounting is for train.precision=bf16 or fp16.")

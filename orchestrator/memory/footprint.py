@@ -12,6 +12,7 @@ from orchestrator.memory.estimate import Estimate
 from orchestrator.memory.families import NotCovered, read_shape
 from orchestrator.memory.launched import Setup, estimate_launched
 from orchestrator.memory.operations import Compute
+from orchestrator.memory.pipeline import Pipeline, estimate_pipeline
 from orchestrator.memory.shape import Shape
 from orchestrator.plan.layout import reshards
 from orchestrator.plan.spec import RunSpec
@@ -19,6 +20,7 @@ from orchestrator.plan.spec import RunSpec
 _PROCESS = {"cpu": 400 * 2**20, "cuda": 1600 * 2**20}  # an interpreter that has imported torch and transformers
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 _estimate = functools.lru_cache(maxsize=4096)(estimate_launched)
+_estimate_pipeline = functools.lru_cache(maxsize=4096)(estimate_pipeline)
 
 
 def shape_of(spec: RunSpec) -> Shape:
@@ -93,6 +95,9 @@ def estimate_run(spec: RunSpec) -> Estimate:
         uncovered.append("train.args.optim")
     if uncovered:
         raise NotCovered(f"{uncovered[0]} is not covered by the memory estimate.")
+    if (layout := side.parallelism).pp > 1:
+        pipeline = Pipeline(layout.pp, layout.stages, layout.pp_schedule, side.train.grad_accum)
+        return _estimate_pipeline(shape, _setup(spec, shape), pipeline)
     return _estimate(shape, _setup(spec, shape))
 
 

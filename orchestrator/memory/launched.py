@@ -32,7 +32,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     name: str
     parts: dict[str, list[Operation]]
     parameters: int
@@ -50,12 +50,12 @@ def _held(kind: str, found: list[Operation], setup: Setup) -> int:
     )
 
 
-def _block(name: str, parts: dict[str, list[Operation]], setup: Setup) -> _Block:
+def _block(name: str, parts: dict[str, list[Operation]], setup: Setup) -> Block:
     parameters = sum(operation.parameters for found in parts.values() for operation in found)
-    return _Block(name, parts, parameters, sum(_held(kind, found, setup) for kind, found in parts.items()))
+    return Block(name, parts, parameters, sum(_held(kind, found, setup) for kind, found in parts.items()))
 
 
-def _blocks(shape: Shape, setup: Setup) -> list[_Block]:
+def model_blocks(shape: Shape, setup: Setup, *, tied: bool) -> list[Block]:
     """A tied weight is counted with the head, whose gradient comes first."""
     how = setup.compute
     table = Linear(shape.hidden, shape.vocabulary, "columns" if how.splits_vocabulary else None)
@@ -63,7 +63,7 @@ def _blocks(shape: Shape, setup: Setup) -> list[_Block]:
     head.append(linear(table, how, input_bytes=how.weight_bytes, fp8=False))
     second_gradient = how.weight_bytes * table.size(how.tp)
     whole = how.weight_bytes * table.size() if table.size(how.tp) < table.size() else 0  # made, and then cut
-    lookup = Operation(0, whole + 2 * second_gradient) if shape.tied else Operation(0, whole, table.size(how.tp))
+    lookup = Operation(0, whole + 2 * second_gradient) if tied else Operation(0, whole, table.size(how.tp))
     layers: dict[bool, dict[str, list[Operation]]] = {
         sparse: {part.kind: operations(shape, part, how) for part in shape.layer(sparse)}
         for sparse in {shape.is_sparse(layer) for layer in range(shape.layers)}
@@ -76,7 +76,7 @@ def _blocks(shape: Shape, setup: Setup) -> list[_Block]:
 
 
 class _Step:
-    def __init__(self, shape: Shape, setup: Setup, blocks: list[_Block]) -> None:
+    def __init__(self, shape: Shape, setup: Setup, blocks: list[Block]) -> None:
         self._setup, self._how, self._blocks = setup, setup.compute, blocks
         self._stream = self._how.weight_bytes * self._how.tokens * shape.hidden
         self._logits = self._how.tokens * shape.vocabulary
@@ -104,17 +104,17 @@ class _Step:
             self.peak = {kind: size + more.get(kind, 0) for kind, size in self._now.items()}
             self.when, self._highest = when, total
 
-    def _is_outer(self, block: _Block) -> bool:
+    def _is_outer(self, block: Block) -> bool:
         return any(block is other for other in self._outer)
 
-    def _gathered(self, block: _Block) -> int:
+    def _gathered(self, block: Block) -> int:
         """Bytes of a unit's whole weights."""
         return self._how.weight_bytes * block.parameters if self._setup.fsdp and not self._is_outer(block) else 0
 
-    def _stays_gathered(self, block: _Block) -> bool:
+    def _stays_gathered(self, block: Block) -> bool:
         return not self._setup.reshards or block is self._blocks[-1]
 
-    def _kept(self, block: _Block) -> int:
+    def _kept(self, block: Block) -> int:
         checkpointed = self._setup.checkpointing and "attention" in block.parts
         return self._stream if checkpointed else sum(operation.kept for operation in block.operations)
 
@@ -148,7 +148,7 @@ class _Step:
         block = next(inner, None)
         return self._gathered(block) if block and self._setup.shards > 1 and not self._stays_gathered(block) else 0
 
-    def _reduce(self, blocks: list[_Block], prefetched: int) -> None:
+    def _reduce(self, blocks: list[Block], prefetched: int) -> None:
         setup, count = self._setup, sum(block.parameters for block in blocks)
         held = sum(block.held for block in blocks)
         self._now["communication"] -= self._how.weight_bytes * count + self._reducing
@@ -165,7 +165,7 @@ class _Step:
             self._now["gradients"] += self._stored * held
         self._note(f"while FSDP reduces the gradients of {blocks[-1].name}", communication=prefetched + received)
 
-    def _backward_through(self, block: _Block, prefetched: int) -> None:
+    def _backward_through(self, block: Block, prefetched: int) -> None:
         setup, how, when = self._setup, self._how, f"in the backward pass of {block.name}"
         self._now["activations"] += sum(operation.kept for operation in block.operations) - self._kept(block)
         added_in_place = self._unsynced if setup.fsdp else setup.accumulates or setup.steps_in_backward
@@ -194,18 +194,20 @@ class _Step:
         self._now["communication"] -= self._reducing
 
     def optimizer(self) -> None:
-        """Unfused, AdamW takes a square root and then divides it, one tensor at a time."""
-        largest = max(
-            _held(kind, [operation], self._setup)
-            for block in self._blocks
-            for kind, found in block.parts.items()
-            for operation in found
-        )
-        temporary = 0 if self._setup.fused_optimizer else self._setup.moments * self._stored * largest
-        self._note("in the optimizer's step", optimizer=temporary)
+        self._note("in the optimizer's step", optimizer=optimizer_work(self._blocks, self._setup))
 
 
-def _modules(blocks: list[_Block], setup: Setup) -> tuple[Module, ...]:
+def optimizer_work(blocks: list[Block], setup: Setup) -> int:
+    """Unfused, AdamW takes a square root and then divides it, one tensor at a time."""
+    if setup.fused_optimizer or setup.offloads:
+        return 0
+    largest = max(
+        _held(kind, [operation], setup) for block in blocks for kind, found in block.parts.items() for operation in found
+    )
+    return setup.moments * setup.stored_bytes * largest
+
+
+def module_table(blocks: list[Block], setup: Setup) -> tuple[Module, ...]:
     alike: dict[str, list[list[Operation]]] = {}
     for block in blocks:
         for kind, found in block.parts.items():
@@ -219,9 +221,9 @@ def _modules(blocks: list[_Block], setup: Setup) -> tuple[Module, ...]:
 
 
 def estimate_launched(shape: Shape, setup: Setup) -> Estimate:
-    blocks = _blocks(shape, setup)
+    blocks = model_blocks(shape, setup, tied=shape.tied)
     step = _Step(shape, setup, blocks)
     step.forward()
     step.backward()
     step.optimizer()
-    return Estimate((Stage(step.peak, step.when, _modules(blocks, setup)),))
+    return Estimate((Stage(step.peak, step.when, module_table(blocks, setup)),))

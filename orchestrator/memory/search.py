@@ -56,7 +56,7 @@ def _layouts(question: Question, devices: int) -> Iterator[Changes]:
     for tp, cp, pp, ep in itertools.product(
         values("parallelism.tp", [size for size in sizes if size <= _MOST_TP]),
         values("parallelism.cp", [size for size in sizes if size == 1 or side.train.seq_len >= size * _SHORTEST_SHARD]),
-        values("estimate.pp", [size for size in sizes if size <= shape.layers] if megatron else [1]),
+        values("estimate.pp", [size for size in sizes if size <= shape.layers] if megatron else [side.parallelism.pp]),
         values("parallelism.ep", _divisors(math.gcd(devices, shape.experts.count if shape.experts else 1))),
     ):
         data, left = divmod(devices, tp * cp * pp)

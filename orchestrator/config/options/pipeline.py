@@ -21,6 +21,6 @@ def _pp_schedule(spec: RecordedSpec, seen: Observed) -> Claims:
 _RECIPES = ("loop", "script")
 
 OPTIONS = [
-    Option("parallelism.pp", EachRank(_pp), recipes=_RECIPES, scripts="always", changes_masks=True, estimators=()),
-    Option("parallelism.pp_schedule", EachRank(_pp_schedule), recipes=_RECIPES, changes_masks=True, estimators=()),
+    Option("parallelism.pp", EachRank(_pp), recipes=_RECIPES, scripts="always", changes_masks=True),
+    Option("parallelism.pp_schedule", EachRank(_pp_schedule), recipes=_RECIPES, changes_masks=True),
 ]

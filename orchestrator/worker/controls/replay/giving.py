@@ -14,6 +14,7 @@ from orchestrator.worker.controls.replay.sources import LOADER, Sources
 from orchestrator.worker.controls.replay.stream import Stream, open_streams
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.randomness import Draws
+from orchestrator.worker.pipeline.board import StagePass
 from orchestrator.worker.steps import StepTally
 
 
@@ -81,6 +82,10 @@ class Giving(Sources):
             self._own.problem = "its batches can be replaced only at the model, where cp has already split them"
         elif own:
             self._at_model = self._take(AT_MODEL, own)
+
+    def stage_begins(self, stage: StagePass) -> None:
+        if AT_MODEL in self._streams:
+            self._own.problem = "its batches can be replaced only at the model, and a pipeline's labels lie elsewhere"
 
     def model_output(self, name: str, output: Any) -> None:
         if self._at_model:

@@ -18,6 +18,7 @@ from orchestrator.worker.controls.replay.sources import LOADER, Sources
 from orchestrator.worker.controls.replay.stream import SavedSource, save_index, source_folder
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.randomness import Draws
+from orchestrator.worker.pipeline.board import StagePass
 from orchestrator.worker.steps import StepTally
 
 _MOST_UNUSED_FETCHES = 1024  # in a row, with no call of the model. The source is then preparing the data set
@@ -88,6 +89,9 @@ class Saving(Sources):
         self._model_rows += count(inputs) if inputs else 0
         if sequence is None:
             self._at_model = {f"input {name}": storable(tensor) for name, tensor in inputs.items() if is_data(tensor)}
+
+    def stage_begins(self, stage: StagePass) -> None:
+        self._at_model = {}  # a stage never has both the inputs and their labels
 
     def model_output(self, name: str, output: Any) -> None:
         if self._at_model:
