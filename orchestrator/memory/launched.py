@@ -202,7 +202,10 @@ def optimizer_work(blocks: list[Block], setup: Setup) -> int:
     if setup.fused_optimizer or setup.offloads:
         return 0
     largest = max(
-        _held(kind, [operation], setup) for block in blocks for kind, found in block.parts.items() for operation in found
+        _held(kind, [operation], setup)
+        for block in blocks
+        for kind, found in block.parts.items()
+        for operation in found
     )
     return setup.moments * setup.stored_bytes * largest
 

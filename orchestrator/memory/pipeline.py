@@ -111,7 +111,9 @@ class _Rank:
         size = self._setup.reduce_bytes if self._setup.fsdp else self._setup.stored_bytes
         for operation in reversed(block.operations):
             new = self._how.weight_bytes * operation.parameters
-            self._note(f"in the backward pass of {block.name}", activations=self._stream + operation.work, gradients=new)
+            self._note(
+                f"in the backward pass of {block.name}", activations=self._stream + operation.work, gradients=new
+            )
             self._now["gradients"] += 0 if block.name in self._reached else size * operation.parameters
             self._now["activations"] -= operation.kept
         self._reached.add(block.name)
