@@ -12,6 +12,7 @@ from tests.support import SCRIPTS, check, setting
 pytestmark = pytest.mark.ranks
 
 PP = "candidate.parallelism.pp=2"
+REPLICAS = "candidate.parallelism.dp_replicate=2"
 RECIPE = ["+experiment=pp_equivalence", "train.steps=2", "train.seq_len=16"]
 INTERLEAVED = "candidate.parallelism.pp_schedule=interleaved_1f1b"
 SEQUENTIAL_NAMES = "{/0:embed,/1:layers.0,/2:layers.1,/3:layers.2,/4:layers.3,/5:layers.4,/6:head}"
@@ -33,6 +34,7 @@ CORRECT = {
     "renumbered": script("gpipe evaluates"),
     "tied": script("interleaved", "train.clip_norm=0.1", both="tied"),
     "borrowed": script("borrowed zero_bubble"),
+    "frozen": script(both="frozen"),
     "uncut": script("uncut"),
     "traced": script("traced"),
     "built apart": script("built_apart", "copy_weights=true"),
@@ -42,11 +44,14 @@ CORRECT = {
 FAULTY = {
     "unscaled": (script("unscaled"), "gradient", "not divided by the 4 micro-batches"),
     "unsummed": (script("unsummed", both="tied"), "gradient", "embed.weight is tied across stages 0 and 1"),
+    "scaled again": (script(both="twice"), "gradient", "each call also divides the gradients"),
     "own norm": (script("own_norm"), "clipping", "the norm must be taken over all stages"),
     "wrong layer": (script("wrong_layer"), "forward", "first appears in the output of layers.3.mlp.1"),
 }
 NO_VERDICT = {
-    "undeclared": (script(layout="candidate.parallelism.dp_replicate=2"), "with parallelism.pp=2"),
+    "undeclared": (script(layout=REPLICAS), "with parallelism.pp=2"),
+    "by hand": (script("by_hand", layout=REPLICAS), "no tensor is held by every rank"),
+    "no optimizer": (script("idle", both="frozen"), "give one to a frozen stage too"),
     "other schedule": (script("", "candidate.parallelism.pp_schedule=gpipe"), "be gpipe, but on rank 0 it was 1f1b"),
     "other names": (script("sequential"), f"candidate.recipe.rename={SEQUENTIAL_NAMES}"),
 }

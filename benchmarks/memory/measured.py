@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed._tools.mod_tracker import ModTracker
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 PEAK = "peak-{rank}.json"
 
 
-class TotalsTracker(MemTracker):
+class NoModules(ModTracker):
     """Keeps no account by module, which cannot follow the passes of a pipeline."""
 
-    def _ignore(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __enter__(self) -> "NoModules":
+        return self
 
-    _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = _ignore
+    def __exit__(self, *args: object) -> None:
+        pass
 
 
 def _argument(name: str) -> Path:
@@ -29,7 +31,9 @@ def _argument(name: str) -> Path:
 
 def main() -> None:
     side = json.loads(_argument("--settings").read_text())["side"]
-    tracker = TotalsTracker() if side["parallelism"]["pp"] > 1 else MemTracker()
+    tracker = MemTracker()
+    if side["parallelism"]["pp"] > 1:
+        tracker._mod_tracker = NoModules()
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "recipes"))
     recipe = importlib.import_module(side["recipe"]["name"])
     backward, stepped = torch.Tensor.backward, set()

@@ -32,6 +32,8 @@ def _is_part(shape: list[int], whole: list[int], ranks: int) -> bool:
 
 def _sign(run: Run, other: Run) -> str | None:
     ours, theirs, unlike = _tensors(run), _tensors(other), _unlike_on_ranks(run)
+    if len(ModelTensors.of(read_step(run.folder, 0)).on_some_ranks) == len(ours) > 0:
+        return "no tensor is held by every rank, and no schedule of torch.distributed.pipelining ran"
     for name in unlike:
         if name in theirs and _is_part(ours[name].shape, theirs[name].shape, len(run.observed)):
             return f"each rank holds its own {name} of shape {ours[name].shape}, in place of {theirs[name].shape}"

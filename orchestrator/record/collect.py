@@ -55,7 +55,10 @@ def _observed(reports: list[dict[str, Any]]) -> list[Observed]:
     except TypeError as error:
         raise BadRecord(f"a rank's report is damaged ({error})") from None
     if any(rank.steps != observed[0].steps for rank in observed):
-        raise BadRecord(f"the ranks took different numbers of steps: {[rank.steps for rank in observed]}")
+        problem = f"the ranks took different numbers of steps: {[rank.steps for rank in observed]}"
+        if any(rank.pipeline and not rank.steps for rank in observed):
+            problem += ". twinrun counts a rank's steps by its optimizer, so give one to a frozen stage too"
+        raise BadRecord(problem)
     return observed
 
 

@@ -111,14 +111,14 @@ class Facts(Observer):
             _add(self.seen.compute_dtypes, dtype_name(output.dtype))
         return output
 
-    def _computed(self, results: Any) -> None:
-        """The device is that of the model's output, or of the loss. Offloaded parameters are elsewhere."""
+    def computed(self, results: Any) -> None:
+        """The device is that of a model's or a stage's output, or of the loss. Offloaded parameters are elsewhere."""
         if self.seen.device is None and (tensors := list(tensors_in(results).values())):
             self.draws.device = device = tensors[0].device
             self.seen.device, self.seen.group_timeouts = device.type, group_timeouts(torch.device(device.type))
 
     def model_output(self, name: str, output: Any) -> None:
-        self._computed(output)
+        self.computed(output)
         self.draws.model_returned()
 
     def ring(self, size: int, method: str) -> None:
@@ -129,7 +129,7 @@ class Facts(Observer):
     def backward_begins(self, roots: list[torch.Tensor]) -> None:
         self._in_forward = False
         self.draws.backward_begins()
-        self._computed(roots)
+        self.computed(roots)
         if self._model and not self.seen.steps:
             self.seen.attention_kernels = kernel_facts.attention_kernels(roots)
             self.seen.deterministic = kernel_facts.deterministic_mode()

@@ -166,6 +166,7 @@ class Tracker:
         for observer in self._observers:
             observer.stage_begins(stage)
         output = self._inner_call(call, module, args, kwargs)
+        self._facts.computed(output)
         for observer in self._observers if stage.is_last else ():
             observer.model_output("output", output)
         return output

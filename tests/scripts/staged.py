@@ -55,7 +55,9 @@ def cut(whole, index):
     if "uncut" in WORDS:
         part.running = own
         return part
-    if "built_apart" not in WORDS:
+    if "by_hand" in WORDS:
+        part.layers = nn.ModuleList(part.layers[number] if number in own else nn.Identity() for number in range(LAYERS))
+    elif "built_apart" not in WORDS:
         part.layers, part.running = nn.ModuleList(part.layers[number] for number in own), range(len(own))
     part.embed, part.head = part.embed if first else None, part.head if last else None
     if "wrong_layer" in WORDS and last:
@@ -81,6 +83,19 @@ def schedule_of(stages):
     return kind(stages if STAGES > RANKS else stages[0], MICRO_BATCHES, loss_of, scale_grads="unscaled" not in WORDS)
 
 
+def pass_by_hand(stage, tokens, labels):
+    received = torch.empty(*tokens.shape, WIDTH)
+    if RANK == 0:
+        hidden = stage(tokens)
+        dist.send(hidden.detach(), 1)
+        dist.recv(received, 1)
+        hidden.backward(received)
+    else:
+        dist.recv(received, 0)
+        loss_of(stage(received.requires_grad_()), labels).backward()
+        dist.send(received.grad, 0)
+
+
 def clip(parameters, tied):
     if RANKS == 1 or "own_norm" in WORDS:
         nn.utils.clip_grad_norm_(parameters, 0.1)
@@ -94,6 +109,8 @@ def clip(parameters, tied):
 def main():
     torch.manual_seed(0)
     whole, batches = Model(), torch.randint(VOCABULARY, (3, 2, 8, 6))
+    if "frozen" in WORDS:
+        nn.ModuleList([whole.embed, *whole.layers[:2]]).requires_grad_(False)
     parameters, tied = list(whole.parameters()), None
     if RANKS > 1:
         dist.init_process_group("gloo")
@@ -104,14 +121,18 @@ def main():
     optimizer = torch.optim.AdamW(parameters, 1e-3)
     for tokens, labels in batches:
         inputs, target = ([tokens], None) if RANK == 0 else ([], labels)
-        if RANKS == 1:
-            loss_of(whole(tokens), labels).backward()
-        else:
-            schedule.step(*inputs, target=target)
+        for _ in range(2 if "twice" in WORDS else 1):
+            if RANKS == 1:
+                loss_of(whole(tokens), labels).backward()
+            elif "by_hand" in WORDS:
+                pass_by_hand(stages[0].submod, tokens, labels)
+            else:
+                schedule.step(*inputs, target=target)
         if tied is not None and "unsummed" not in WORDS:
             dist.all_reduce(tied.grad)
         clip(parameters, tied)
-        optimizer.step()
+        if RANK or "idle" not in WORDS:
+            optimizer.step()
         optimizer.zero_grad()
         if RANKS > 1 and "evaluates" in WORDS:
             schedule.eval(*inputs, target=target)

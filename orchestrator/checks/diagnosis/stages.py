@@ -8,7 +8,7 @@ from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.verdict import Divergence
-from orchestrator.record.observed import PipelineFacts
+from orchestrator.record.observed import Observed, PipelineFacts
 
 
 def _listed(stages: list[int]) -> str:
@@ -52,6 +52,15 @@ def _scaling(first: Divergence, evidence: Evidence, pipeline: PipelineFacts) -> 
             yield f"the gradients were divided twice by the {count} micro-batches: see the schedule's scale_grads"
 
 
+def _scaled_again(seen: Observed, pipeline: PipelineFacts) -> Iterator[str]:
+    calls = max(seen.grad_accum, default=0) // max(pipeline.micro_batches)
+    if calls > 1:
+        yield (
+            f"the schedule ran {calls} times in a step. Unless it has scale_grads=False, each call also divides the "
+            "gradients that the earlier ones left"
+        )
+
+
 def _lost_passes(case: Case) -> Iterator[str]:
     for rank, seen in enumerate(case.candidate.observed):
         if seen.pipeline and seen.backward_passes != seen.grad_accum:
@@ -66,5 +75,7 @@ def stage_findings(case: Case, evidence: Evidence, first: Divergence | None) -> 
         return
     if first.quantity in ("gradient", "clipping") and first.step <= evidence.comparison.steps:
         yield from _scaling(first, evidence, pipeline)
+    if first.quantity == "gradient":
+        yield from _scaled_again(case.candidate.first_rank, pipeline)
     yield from _lost_passes(case)
     yield from _place(first, evidence.comparison.theirs.stages)

@@ -39,8 +39,14 @@ def starts_warm(spec: RunSpec, asked: str | None) -> bool:
 
 
 def model_modules(specs: Iterable[RunSpec]) -> list[str]:
-    """The modules of transformers that hold these runs' models."""
-    return sorted({spec.architecture.module for spec in specs if spec.architecture})
+    """The modules that hold these runs' models, or cut them into stages."""
+    modules = set()
+    for spec in specs:
+        if spec.architecture:
+            modules.add(spec.architecture.module)
+        if spec.side.parallelism.pp > 1:
+            modules.add("torch.distributed.pipelining")
+    return sorted(modules)
 
 
 def _may_serve(server: ForkServer, request: WarmRequest) -> bool:

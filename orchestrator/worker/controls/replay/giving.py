@@ -13,8 +13,8 @@ from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.controls.replay.sources import LOADER, Sources
 from orchestrator.worker.controls.replay.stream import Stream, open_streams
 from orchestrator.worker.patches.ring_attention import SequenceShard
-from orchestrator.worker.randomness import Draws
 from orchestrator.worker.pipeline.board import StagePass
+from orchestrator.worker.randomness import Draws
 from orchestrator.worker.steps import StepTally
 
 

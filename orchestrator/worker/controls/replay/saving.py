@@ -17,8 +17,8 @@ from orchestrator.worker.controls.replay.shares import Share
 from orchestrator.worker.controls.replay.sources import LOADER, Sources
 from orchestrator.worker.controls.replay.stream import SavedSource, save_index, source_folder
 from orchestrator.worker.patches.ring_attention import SequenceShard
-from orchestrator.worker.randomness import Draws
 from orchestrator.worker.pipeline.board import StagePass
+from orchestrator.worker.randomness import Draws
 from orchestrator.worker.steps import StepTally
 
 _MOST_UNUSED_FETCHES = 1024  # in a row, with no call of the model. The source is then preparing the data set
