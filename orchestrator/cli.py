@@ -24,29 +24,31 @@ if TYPE_CHECKING:
 USAGE, NO_VERDICT, INTERRUPTED = 2, 3, 130
 _GO_ON = "The same command will run only what is missing."
 _COMMANDS = {
-    "list": "the experiments and suites, a line each",
+    "list": "print the built-in experiments and suites",
     "plan": "show what would run and write its config files; start nothing",
     "compare": "BASELINE... CANDIDATE: judge two run folders, or loss logs",
     "bisect": "find the commit or the release at which a pair goes wrong",
-    "estimate": "memory for each device, or the layouts that fit",
-    "status": "DIR: look at an earlier launch",
+    "estimate": "estimate the memory for each device, or find the layouts that fit",
+    "status": "DIR: show the state of an earlier launch",
     "collect": "DIR: finish an earlier launch, and judge it",
     "cancel": "DIR: stop an earlier launch's jobs",
 }
 _BISECT_FLAGS = ("repo", "package", "good", "bad", "baseline_only")
 _EPILOG = """commands:
-  (none)   plan, launch, judge, report
+  (none)   train both sides, compare them, and write the reports
 {commands}
 
 examples:
   twinrun +experiment=cp_equivalence
   twinrun +experiment=cp_equivalence data.padding=left
+  twinrun +experiment=script recipe.path=train.py train.steps=3 candidate.recipe.args=--fused
   twinrun candidate.parallelism.tp=2 model=smollm_135m model.overrides.num_hidden_layers=2 --cfg job
   twinrun +suite=smoke
   twinrun bisect --repo . --good v1.2 --bad main +experiment=script recipe.path=train.py
   twinrun -m +experiment=cp_equivalence candidate.parallelism.dp_shard=1,2 candidate.parallelism.cp=1,2,4
 
-Top-level keys describe both sides; baseline.KEY and candidate.KEY set one. `--cfg job` shows every key.
+The baseline trains without the feature, and the candidate with it. A plain KEY sets both sides;
+baseline.KEY and candidate.KEY set one. `--cfg job` shows every key.
 `python launch.py` and `twinrun` are the same program.
 
 exit codes: 0 pass, 1 fail, 2 bad config or usage, 3 no verdict, 4 pending (status), 130 interrupted
@@ -74,13 +76,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml or suite/"
     )
-    parser.add_argument("--column", action="append", default=[], metavar="NAME", help="the loss's column for `compare`")
+    parser.add_argument(
+        "--column", action="append", default=[], metavar="NAME", help="for `compare`: the loss's column"
+    )
     parser.add_argument(
         "--pattern",
         action="append",
         default=[],
         metavar="REGEX",
-        help="for `compare`: finds the groups step and loss in a line",
+        help="for `compare`: a regular expression with the groups step and loss, which reads a log's lines",
     )
     bisect = parser.add_argument_group("flags of `bisect`")
     bisect.add_argument("--repo", type=Path, metavar="DIR", help="search this git repository's commits")

@@ -119,7 +119,7 @@ def _sharpened(asked: Judgement, sharpest: FollowUpResult, unmade: tuple[str, ..
         bit_identical=asked.bit_identical,
         maps=found.maps,
     )
-    lead = f"The runs agree, and so do they {_HOW[sharpest.controls]}"
+    lead = f"The runs agree, and they also agree {_HOW[sharpest.controls]}"
     if asked.chance:
         lead = _DESPITE[asked.chance]
         lead += ", and in fp32" if "fp32" in sharpest.controls else ""

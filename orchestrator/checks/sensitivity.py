@@ -73,14 +73,14 @@ def _statement(found: Sensitivity, evidence: Evidence) -> str:
     parts = [f"a gradient error above {percent(found.all_steps)} in any tensor would have been caught {when}"]
     if found.worst_update is not None:
         size = percent(found.worst_update) if found.worst_update else "the rounding of the weights"
-        parts[0] += f", and an update error above {size}"
+        parts[0] += f", and so would an update error above {size}"
     if found.worst_tensor > WEAK:
         median, scale = percent(found.median_tensor), percent(found.common_scale)
-        parts.append(f"at step 1, {median} in the median gradient, and {scale} in a factor on all of them")
+        parts.append(f"at step 1, so would {median} in the median gradient, or {scale} in a factor on all of them")
     if found.weak:
         parts.append(f"the check is weak at {describe_steps(found.weak_steps)}")
     if found.estimated:
-        parts.append("that is an estimate, since the runs agree too closely to need noise runs")
+        parts.append("these are estimates, since the runs agree so closely that no noise run was needed")
     return "; ".join(parts)
 
 

@@ -74,7 +74,7 @@ def _complete(
         wanted, is_later_round = verdicts.advance(), True
         if wanted:
             only_noise = all(run.spec.noise for run in wanted)
-            purpose = "Measuring the baseline's noise" if only_noise else "Following up on what was not sharp"
+            purpose = "Measuring the baseline's noise" if only_noise else "Running follow-ups"
             progress.say(f"{purpose}: {plural(len(wanted), 'more run')}")
     runner.remove_unused()
     plan.secrets().hide_in(launcher_for(plan.launcher).own_logs(folder))

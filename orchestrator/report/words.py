@@ -23,6 +23,12 @@ SIGNS = {
 }
 TO_BISECT = "To find the change since its last good night:"
 _MOST_CHANGES = 8
+_CONTROLS = {
+    "fp32": "in fp32",
+    "rewind": "with the weights put back",
+    "replay": "on the baseline's batches",
+    "dropout_off": "with dropout off",
+}
 
 
 def state(pair: Document) -> str:
@@ -114,10 +120,17 @@ def bisect_commands(pair: Document) -> list[str]:
     return (pair["history"] or {}).get("bisect", [])
 
 
+def follow_ups(pair: Document) -> list[Document]:
+    """Those that were run. Older results have none."""
+    return [one for one in pair.get("follow_ups", ()) if one["baseline"]]
+
+
+def follow_up_name(follow_up: Document) -> str:
+    return " and ".join(_CONTROLS[control] for control in follow_up["controls"])
+
+
 def follow_up_lines(pair: Document) -> list[str]:
-    """A line for each follow-up that was run. Older results have none."""
-    ran = [one for one in pair.get("follow_ups", ()) if one["baseline"]]
-    return [f"follow-up with {' and '.join(one['controls'])}: {one['verdict']} ({one['candidate']})" for one in ran]
+    return [f"repeated {follow_up_name(one)}: {one['verdict']} ({one['candidate']})" for one in follow_ups(pair)]
 
 
 def explanation(pair: Document) -> list[str]:
@@ -170,8 +183,8 @@ def memory_line(pair: Document) -> str | None:
         + (f" (tensors estimated at {size(run['estimated_memory_bytes'])})" if run["estimated_memory_bytes"] else "")
         for side, run in runs.items()
     ]
-    of = "tensors" if any(run["device"] == "cuda" for run in runs.values()) else "whole process"
-    return f"peak memory of a rank's {of}: {', '.join(sides)}" if sides else None
+    of = "tensors only" if any(run["device"] == "cuda" for run in runs.values()) else "the whole process"
+    return f"peak memory of a rank ({of}): {', '.join(sides)}" if sides else None
 
 
 def check_summary(pair: Document, check: Document) -> str:
