@@ -1,4 +1,4 @@
-"""twinrun from Python. docs/scripts.md has an example."""
+"""twinrun from Python. docs/python.md has an example."""
 
 import contextlib
 import json
