@@ -20,7 +20,7 @@ def _pieces(path: Path, read: Callable[[IO[str]], str], errors: str = "strict") 
             encoding = json.detect_encoding(raw.read(4))
         with path.open(encoding=encoding, errors=errors) as file:
             while piece := read(file):
-                if "\0" in piece or encoding not in _ENCODINGS:
+                if encoding not in _ENCODINGS or (errors == "strict" and "\0" in piece):
                     raise UsageError(f"{path} is not a text file. Save it as UTF-8 text.")
                 yield piece
     except UnicodeError:

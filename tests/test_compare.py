@@ -36,6 +36,7 @@ WRITERS = {
         "\ufeffLoss by step;\r\n\r\nSTEP;Loss\r\n" + rows("{};{}\r\n;\r\n", losses).replace(".", ",")
     ),
     "a row of units": lambda losses: "Run 7\nstep,loss,time\n(count),nats,s\n" + rows("{},{},0.5\n", losses),
+    "a unit that is a number": lambda losses: "step,loss,lr\n-,nats,1\n" + rows("{},{},0.5\n", losses),
     "mlflow": lambda losses: rows("1767225600000 {1} {0}\n", losses),
     "torchtitan": lambda losses: rows("{} {}\n", losses),
     "torchtitan with a header": lambda losses: "# ngpu: 8\n# step loss grad_norm\n" + rows("{} {} 1.5\n", losses),

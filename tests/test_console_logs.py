@@ -97,6 +97,12 @@ def test_a_framework_s_lines_are_found_among_all_else(tmp_path_factory, kind, pr
         'INFO {{"train/loss": {loss}, "eval/loss": 9.0, "train/global_step": {step}}}',
         '{{"step": {step}, "loss": {loss}}}\nsaved a checkpoint',
         "time per step 31 ms, step {step}, loss {loss}.",
+        "Loss at step {step}: {loss}\nval loss at step {step}: 9.0",
+        "loss after {step} steps = {loss}",
+        "step {step}, the loss is {loss}",
+        "Epoch 1 | step {step} | loss train: {loss}, val: 9.0",
+        "step\u00a0{step}\u00a0loss:\u00a0{loss}",
+        "step {step} loss {loss}\n\0\0\0\0",
     ],
 )
 def test_any_line_that_names_a_step_and_a_loss_is_read(tmp_path, line):
@@ -167,6 +173,8 @@ def test_a_pattern_reads_any_line(tmp_path, pattern):
         (printed("step {step} loss_weight 1.0 nll {loss}", LOSSES), {}, "no loss columns.*'nll'"),
         ("[rank0]: Traceback (most recent call last):\n", {}, "not a loss log.*--pattern"),
         ("{'eval_loss': 1.5}\n", {}, "not a loss log"),
+        (printed("Steps: {step}%|#  | 7/900 [00:03<01:10, loss={loss}]", LOSSES), {}, "not a loss log"),
+        ('// run 7\n[{"step": 1, "loss": 2.5}, {"step": 2, "loss": 2.4}]', {}, "several steps on one line"),
         ("a 1", {"pattern": "(a"}, "not a regular expression"),
         ("a 1", {"pattern": r"(?P<step>\d)"}, "needs a group named loss"),
         ("a 1", {"pattern": r"b (\d)"}, "No line"),

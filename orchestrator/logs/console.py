@@ -5,9 +5,10 @@ import itertools
 import re
 from pathlib import Path
 
+from orchestrator.errors import UsageError
 from orchestrator.logs import trainer_console
 from orchestrator.logs.columns import are_the_trainers, choose_column
-from orchestrator.logs.console_formats import FORMATS, NORM_NAMES, STEP_NAMES, ConsoleFormat
+from orchestrator.logs.console_formats import FORMATS, NORM_NAMES, PHRASES, STEP_NAMES, ConsoleFormat
 from orchestrator.logs.fields import count_field, field_names, field_texts, value_field
 from orchestrator.logs.loss_log import Log, optional_series
 from orchestrator.logs.repeats import settle, settle_norms
@@ -49,6 +50,17 @@ def _known_format(sample: list[str]) -> ConsoleFormat | None:
     return best if any(field_texts(count_field(best.step), matched[best])) else None
 
 
+def _refuse_joined_lines(path: Path, sample: list[str], step: str, loss: str) -> None:
+    """Only the first loss of a line is read, which would leave most of such a log uncompared."""
+    steps, losses = count_field(step), value_field(loss)
+    joined = [line for line in sample if len(set(steps.findall(line))) > 1 and len(losses.findall(line)) > 1]
+    if 2 * len(joined) > len(sample):
+        raise UsageError(
+            f"{path} has several steps on one line. Put each on a line of its own, or if the file is JSON, "
+            "remove the text around it."
+        )
+
+
 def _plain_format(path: Path, sample: list[str], asked: str | None) -> ConsoleFormat | None:
     """The format of lines that name a step and a loss in their own way."""
     wanted = (asked or "loss").lower()
@@ -60,6 +72,7 @@ def _plain_format(path: Path, sample: list[str], asked: str | None) -> ConsoleFo
     # A rare name, such as that of a closing summary, does not compete with the loss of every step.
     most = max(count for name, count in names.items() if wanted in name)
     column = choose_column(path, [name for name, count in names.items() if asked or 4 * count > most], asked)
+    _refuse_joined_lines(path, sample, step, column)
     return ConsoleFormat(
         name="console output",
         signature="",
@@ -127,9 +140,16 @@ def _read(path: Path, text: str, lines: list[str], layout: ConsoleFormat) -> Log
     )
 
 
+def _rephrased(lines: list[str]) -> list[str]:
+    text = "\n".join(lines)
+    for phrase, plainer in PHRASES:
+        text = re.sub(phrase, plainer, text)
+    return text.split("\n")
+
+
 def read_console(path: Path, text: str, asked: str | None) -> Log | None:
     """The log in this text; None if it has no training lines."""
-    text = without_colours(text).lower()
+    text = without_colours(text).lower().replace("\u00a0", " ")  # as copied from a web page
     wanted = (asked or "loss").lower()
     lines = [line for line in text.split("\n") if (wanted in line or "trl:" in line) and not line.startswith("#")]
     sample = _sample(lines)
@@ -138,5 +158,7 @@ def read_console(path: Path, text: str, asked: str | None) -> Log | None:
         known = dataclasses.replace(known, loss=wanted)
     if known and (log := _read(path, text, lines, known)):
         return log
-    plain = _plain_format(path, sample, asked)
+    if not (plain := _plain_format(path, sample, asked)):
+        lines = _rephrased(lines)
+        plain = _plain_format(path, _sample(lines), asked)
     return _read(path, text, lines, plain) if plain else None

@@ -74,3 +74,11 @@ STEP_NAMES = (
     *("steps", "iterations", "iters", "current_steps", "batch", "batch_idx"),
 )
 NORM_NAMES = ("grad_norm", "grad norm", "grad-norm", "gradnorm", "gradient_norm", "gradient norm", "gnorm")
+# For a log that has no other training lines: phrases, and the same with each number behind its name.
+_COUNTED, _IS = "(steps?|iterations?|iters?|updates?|batch)", " *(?::|=|is) *"
+PHRASES = (
+    (rf"loss (?:at|after|for|in) {_COUNTED} #?(\d+){_IS}({NUMBER})", r"loss \3 \1 \2"),
+    (rf"loss after (\d+) {_COUNTED}{_IS}({NUMBER})", r"loss \3 \2 \1"),
+    (r"loss is\b", "loss"),
+    (r"loss train\b", "train loss"),
+)

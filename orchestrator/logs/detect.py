@@ -56,7 +56,8 @@ def read_log(path: Path, column: str | None = None, pattern: str | None = None) 
         )
     if "tfevents" in found[0].name:
         return read_events(path, column)
-    text = read_text(path, errors="replace")  # ranks that write at once cut each other's characters
+    # Ranks that write at once cut each other's characters, and on a network disk they leave holes of NUL bytes.
+    text = read_text(path, errors="replace").replace("\0", "")
     gc.disable()  # which would look at each of a million rows again and again
     try:
         return _read_text(path, text, column) if pattern is None else read_by_pattern(path, text, pattern)

@@ -8,7 +8,7 @@ from orchestrator.logs.console_formats import NUMBER
 
 _SEPARATOR = r"""['"]?(?: ?\([a-z ]*\))?[ \t]*[:=]?[ \t]*"""
 _VALUE = rf"""{_SEPARATOR}['"]?(?:tensor\(\[?|np\.float\d+\()?({NUMBER})(?![\w%]|\.\d)"""
-_COUNT = rf"""{_SEPARATOR}[\['"#(]? *(\d{{1,3}}(?:,\d{{3}})+(?![.\d])|\d+)(?![\da-z]|\.\d*[1-9])"""
+_COUNT = rf"""{_SEPARATOR}[\['"#(]? *(\d{{1,3}}(?:,\d{{3}})+(?![.\d])|\d+)(?![\da-z%]|\.\d*[1-9])"""
 # Words that make another quantity of the loss that they stand before.
 _QUALIFIERS = (
     "train|training|lm|val|valid|validation|eval|evaluation|test|avg|average|mean|total|running|smoothed|aux|z|best"
@@ -29,7 +29,7 @@ def value_field(name: str, other_names: Iterable[str] = ()) -> re.Pattern[str]:
 
 
 def count_field(name: str) -> re.Pattern[str]:
-    """Finds the whole number of this name. A rate or a duration, such as `ms/step 31`, is not one."""
+    """Finds the whole number of this name. A rate or a share, as in `ms/step 31` or `steps: 12%`, is not one."""
     return re.compile(_name(name, [f"{word}{name}" for word in ("s/", "sec/", "time/", "per ")]) + _COUNT)
 
 

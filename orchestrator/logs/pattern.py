@@ -9,7 +9,7 @@ from orchestrator.logs.loss_log import Log, to_step
 from orchestrator.logs.repeats import settle, settle_norms
 
 _GROUPS = ("step", "loss", "grad_norm")
-_EXAMPLE = r"--pattern 'it (?P<step>\d+) nll (?P<loss>\S+)'"
+EXAMPLE = r"--pattern 'it (?P<step>\d+) nll (?P<loss>\S+)'"
 
 
 def _compile(pattern: str) -> tuple[re.Pattern[str], dict[str, int]]:
@@ -22,7 +22,7 @@ def _compile(pattern: str) -> tuple[re.Pattern[str], dict[str, int]]:
     if not groups and compiled.groups in (1, 2):
         groups = {"loss": 1} if compiled.groups == 1 else {"step": 1, "loss": 2}
     if "loss" not in groups or groups.keys() - set(_GROUPS):
-        raise UsageError(f"--pattern needs a group named loss, and may have step and grad_norm, as in {_EXAMPLE}.")
+        raise UsageError(f"--pattern needs a group named loss, and may have step and grad_norm, as in {EXAMPLE}.")
     return compiled, groups
 
 

@@ -15,6 +15,7 @@ from orchestrator.logs.columns import (
     step_column,
 )
 from orchestrator.logs.loss_log import Log, loss_series, optional_series, to_step
+from orchestrator.logs.pattern import EXAMPLE
 
 _HEAD = 50  # lines in which the header is looked for
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
@@ -83,6 +84,14 @@ def _rows(path: Path, lines: list[str], delimiter: str | None, names: list[str],
             raise UsageError(f"{path}: the row {' '.join(cells)!r} has no loss.")
 
 
+def _without_units(rows: list[list[str]], names: list[str], column: str) -> list[list[str]]:
+    """The rows, without a first one that has no number for its step or its loss, as `-,nats,1` has not."""
+    step = step_column(names)
+    if step and rows and not _is_data([rows[0][names.index(name)].strip() for name in (step, column)]):
+        return rows[1:]
+    return rows
+
+
 def _to_log(path: Path, kind: str, rows: list[list[str]], names: list[str], column: str) -> Log:
     def cells(name: str, of: list[list[str]]) -> list[str]:
         at = names.index(name)
@@ -120,7 +129,7 @@ def _guess_header(path: Path, row: str) -> tuple[str | None, list[str]]:
     if len(cells) not in (1, 2) or not all(map(_NUMBER.fullmatch, cells)) or may_be_decimal_comma:
         raise UsageError(
             f"{path} is not a loss log that twinrun can read. "
-            "A table needs a header with step and loss. For other lines, give --pattern."
+            f"A table needs a header with step and loss. For other lines, give --pattern, as in {EXAMPLE}."
         )
     return delimiter, ["step", "loss"][-len(cells) :]
 
@@ -139,6 +148,7 @@ def read_table(path: Path, text: str, asked: str | None) -> Log:
         delimiter, names = _guess_header(path, lines[0] if lines else "")
     column = choose_column(path, names, asked)
     try:
-        return _to_log(path, _FORMATS[delimiter], list(_rows(path, lines, delimiter, names, column)), names, column)
+        rows = list(_rows(path, lines, delimiter, names, column))
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}.") from None
+    return _to_log(path, _FORMATS[delimiter], _without_units(rows, names, column), names, column)
