@@ -1,5 +1,6 @@
 """Where twinrun's own files are, in a checkout and in an installed wheel, and safe names for others."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,12 @@ _ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF = _ROOT / "conf"
 RECIPES = _ROOT / "recipes"
 WORKER_ENTRY = PACKAGE / "worker" / "entry.py"
+
+
+def cache_folder(asked: str | None) -> Path:
+    if asked:
+        return Path(asked).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinrun"
 
 
 def file_name(text: str) -> str:

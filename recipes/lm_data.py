@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, overload
 
 import torch
+from lm_own_code import trusts_tokenizer
 from transformers import AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -33,8 +34,8 @@ _WHERE = ("near the bridge", "before dawn", "in the market", "behind the mill", 
 class Tokenizer:
     """The model's own tokenizer, or UTF-8 bytes for a model that has none."""
 
-    def __init__(self, folder: str | None) -> None:
-        self._own = AutoTokenizer.from_pretrained(folder) if folder else None
+    def __init__(self, folder: str | None, *, trusted: bool = False) -> None:
+        self._own = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted) if folder else None
         self.pad, self.end = 256, 257
         if self._own is not None:
             self.end = self._own.eos_token_id or 0
@@ -127,7 +128,7 @@ def _has_first_label(settings: dict[str, Any]) -> bool:
     The Trainer knows by a class's name that its loss shifts the labels. For any other, such as GPT2LMHeadModel,
     transformers 5.27 still counts the first label, which would change the losses that goldens hold.
     """
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model"]["config"]["model_type"], "")
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model"]["config"].get("model_type"), "")
     return not settings["side"]["data"]["path"] and "ForCausalLM" in model_class
 
 
@@ -139,7 +140,7 @@ class LazyRows(Sequence[Row]):
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         self._data, self._train = settings["side"]["data"], settings["side"]["train"]
-        self._tokenizer = Tokenizer(settings["model"]["tokenizer"])
+        self._tokenizer = Tokenizer(settings["model"]["tokenizer"], trusted=trusts_tokenizer(settings))
         self._has_first_label = _has_first_label(settings)
         self._documents: _Documents
         if self._data["path"]:

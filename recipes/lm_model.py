@@ -6,6 +6,7 @@ from typing import Any
 
 import mlp  # noqa: F401 (registers itself with transformers)
 import torch
+from lm_own_code import own_class
 from lm_releases import DTYPE_ARGUMENT, has_distributed_option, no_init_weights, tied_weights
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -26,7 +27,15 @@ class _CutByCopying(torch.Tensor):
 
 def _config(settings: dict[str, Any]) -> Any:
     fields = dict(settings["model"]["config"])
-    return AutoConfig.for_model(fields.pop("model_type"), **fields | {"use_cache": False})
+    model_type, fields["use_cache"] = fields.pop("model_type", None), False
+    own = own_class(settings, "AutoConfig")
+    return own(**fields) if own else AutoConfig.for_model(model_type, **fields)
+
+
+def _from_config(settings: dict[str, Any]) -> Any:
+    own = own_class(settings, "AutoModelForCausalLM")
+    build = own._from_config if own else AutoModelForCausalLM.from_config
+    return build(_config(settings), **_options(settings))
 
 
 def _options(settings: dict[str, Any]) -> dict[str, Any]:
@@ -51,11 +60,12 @@ def load_model(settings: dict[str, Any], distributed: Any = None) -> Any:
     config, folder, weights = _config(settings), settings["model"]["folder"], None
     if folder is None:
         torch.manual_seed(settings["side"]["train"]["seed"])
-        model = AutoModelForCausalLM.from_config(config, **_options(settings))
+        model = _from_config(settings)
         if distributed is None:
             return model
         weights = {name: tensor.as_subclass(_CutByCopying) for name, tensor in model.state_dict().items()}
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    kind = own_class(settings, "AutoModelForCausalLM") or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model, report = kind.from_pretrained(
         folder,
         config=config,
         state_dict=weights,
@@ -71,7 +81,7 @@ def load_model(settings: dict[str, Any], distributed: Any = None) -> Any:
 def empty_model(settings: dict[str, Any]) -> Any:
     """A model whose weights were never written, and so take no memory. Shard it, then call `fill_shards`."""
     with no_init_weights():
-        model = AutoModelForCausalLM.from_config(_config(settings), **_options(settings))
+        model = _from_config(settings)
     model.tie_weights()
     return model
 

@@ -61,7 +61,8 @@ def ring_on_meta(monkeypatch, seq_len, cp):
 @functools.cache
 def shipped_rings():
     catalog = Catalog()
-    requests = [request_for(f"+experiment={name}") for name in catalog.descriptions("experiment") if name != "script"]
+    names = sorted(catalog.descriptions("experiment").keys() - {"script", "architectures"})  # which leave seq_len unset
+    requests = [request_for(f"+experiment={name}") for name in names]
     requests += [
         build_suite(parse_overrides([f"+suite={name}"], multirun=False), catalog) for name in ("smoke", "nightly")
     ]

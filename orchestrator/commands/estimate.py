@@ -28,7 +28,7 @@ def _question(point: Point, side: Side, stated: frozenset[str]) -> Question:
         stored = (
             read_config(find_model_folder(model.path, model.revision, weights=False)) if model.path else model.config
         )
-        check_family(stored | model.overrides)
+        check_family(({"model_type": model.type} if model.type else stored) | model.overrides)
     inputs = InputReader(fetch_weights=False).read(side, stated)
     spec = RunSpec(
         side=dataclasses.replace(inputs.side, fsdp=side.fsdp),  # which a search fills in for each layout

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.config import trees
 from orchestrator.config.catalog import GROUPS, PRESET_GROUPS, Catalog
 from orchestrator.config.credentials import move_credentials
+from orchestrator.config.model_types import with_model_types
 from orchestrator.config.overrides import Override, format_override
 from orchestrator.config.schema import LAUNCH_KEYS, SIDE_KEYS, SIDES, Config, KnownFailure, Point, Quantity, Request
 from orchestrator.config.side import Side
@@ -131,8 +132,9 @@ def _repeating_overrides(settings: Tree) -> Iterator[str]:
 
 def _refuse_ignored_config(settings: Tree, name: str, side: Side) -> None:
     for key in settings:
-        if side.model.path and re.match(rf"({name}\.)?model\.config\b", key):
-            raise UsageError(f"{key} is for a model that has no model.path. Use model.overrides.")
+        if (side.model.path or side.model.type) and re.match(rf"({name}\.)?model\.config\b", key):
+            named_by = "model.path" if side.model.path else "model.type"
+            raise UsageError(f"{key} is for a model that has no {named_by}. Use model.overrides.")
 
 
 def _point(settings: Tree, swept: Sequence[str], catalog: Catalog) -> Point:
@@ -183,7 +185,7 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
     for choice in _combinations({key: values for key, values in given.items() if key == "experiment"}):
         config = build_config(_resolved(_tree(_first(given) | choice, catalog)))
         chosen = {key: (name,) for key, name in choice.items()}
-        found.append(chosen | _grid(config) | given | chosen)
+        found.append(with_model_types(chosen | _grid(config) | given | chosen))
         size = sum(math.prod(map(len, axes.values())) for axes in found)
         if size > config.max_pairs:
             raise UsageError(f"This sweep has {size:,} pairs, over the limit of {config.max_pairs:,}. Raise max_pairs.")

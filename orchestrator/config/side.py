@@ -110,8 +110,10 @@ class Train(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Section):
+    type: Text | None = None
     path: Text | None = None
     revision: Text | None = None
+    trust_remote_code: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
     attention: Annotated[

@@ -22,7 +22,8 @@ from orchestrator.plan.stored import load_plan, save_plan
 from orchestrator.plan.write import write_run
 from orchestrator.record import files
 from orchestrator.store import output
-from orchestrator.store.cache import Cache, cache_folder
+from orchestrator.paths import cache_folder
+from orchestrator.store.cache import Cache
 from orchestrator.store.keys import Keys
 from orchestrator.wording import plural
 

@@ -17,11 +17,13 @@ from orchestrator.config.schema import (
 )
 from orchestrator.config.side import Side
 from orchestrator.errors import UsageError
+from orchestrator.paths import cache_folder
 from orchestrator.plan import differences
 from orchestrator.plan.cuda_shapes import cuda_impossibilities, default_seq_len
 from orchestrator.plan.dropout import dropout_notes, keeps_dropout
 from orchestrator.plan.follow_ups import plan_follow_ups
 from orchestrator.plan.inputs.reader import InputReader, Inputs
+from orchestrator.plan.inputs.tiny import NoTinyModel
 from orchestrator.plan.layout import segments
 from orchestrator.plan.names import Names, candidate_label, label, script_label, script_name
 from orchestrator.plan.placement import Placement, Refusal
@@ -105,7 +107,10 @@ class _Planner:
 
     def _pair(self, point: Point) -> Pair:
         asked = list(zip((point.baseline, point.candidate), point.stated, strict=True))
-        sides = [self._reader.read(side, stated) for side, stated in asked]
+        try:
+            sides = [self._reader.read(side, stated) for side, stated in asked]
+        except NoTinyModel as error:
+            raise Refusal("skipped", str(error)) from None
         device, device_note = self._placement.choose_device(point.config.device, sides)
         notes = [device_note]
         unset = not any("train.seq_len" in stated for stated in point.stated)
@@ -206,7 +211,9 @@ def build_plan(request: Request, placement: Placement, *, fetch_weights: bool) -
             if keys := changed_keys(point.config.estimate, group):
                 raise UsageError(f"estimate.{keys[0]} is for the `estimate` command.")
     _check_known_failures(request)
-    planner = _Planner(placement, InputReader(fetch_weights=fetch_weights))
+    config = request.points[0].config
+    cache = None if config.cache is False else cache_folder(config.cache_dir)
+    planner = _Planner(placement, InputReader(fetch_weights=fetch_weights, cache=cache))
     points = tuple(planner.plan(point) for point in request.points)
     # A point of a grid may not exist. A suite's entry with no point that does would be a test lost in silence.
     tested = {"", *(point.group for point in points if isinstance(point, Pair))}

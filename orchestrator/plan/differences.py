@@ -25,12 +25,12 @@ _TRANSLATED = re.compile(
     r"|dynamo_config.dynamo_backend|fsdp_config.fsdp_(version|activation_checkpointing))"
 )
 _DEFAULTS = trees.flatten(dataclasses.asdict(Side()))
-# The first release had no such keys of a layout. At their defaults, they change nothing that it stored.
+# The first release had no such keys. At their defaults, they change nothing that it stored.
 _LATER_DEFAULTS = {
     f"{layout}{key}": _DEFAULTS[key]
     for layout in ("", "checkpoint.saved_by.")
     for key in ("parallelism.pp", "parallelism.pp_schedule")
-}
+} | {"model.trust_remote_code": False}
 
 
 def _makes_a_difference(key: str) -> bool:

@@ -140,7 +140,8 @@ class RunSpec:
         return {
             "format_version": files.FORMAT_VERSION,
             "side": trees.hide_secrets(dataclasses.asdict(self.side)),
-            "model": {"folder": self.model.folder, "tokenizer": self.model.tokenizer, "config": self.model.config},
+            "model": {"folder": self.model.folder, "tokenizer": self.model.tokenizer, "config": self.model.config}
+            | ({"code": self.model.code} if self.model.code else {}),
             "data_digest": self.documents.digest if self.documents else None,
             "script": self.program.file,
             "script_as_typed": self.script.as_typed if self.script else None,

@@ -12,6 +12,7 @@ from orchestrator.engine.result import Given, PairResult, Past, Result
 from orchestrator.memory.footprint import rank_memory
 from orchestrator.plan.spec import Pair, PlannedRun
 from orchestrator.record import files
+from orchestrator.report.causes import causes
 
 FORMAT_VERSION = 1
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 3, "pending": 4}
@@ -110,6 +111,7 @@ def _history(past: Past) -> dict[str, Any]:
 
 def to_document(result: Result) -> dict[str, Any]:
     """The content of `result.json`, with secrets hidden. Every report is made from it, and cuts its texts only then."""
+    pairs = [_pair(result, pair) for pair in result.pairs]
     document = {
         "format_version": FORMAT_VERSION,
         "twinrun": _version(),
@@ -120,6 +122,7 @@ def to_document(result: Result) -> dict[str, Any]:
         "code": result.plan.metadata.code,
         "history": _history(result.past) if result.past else None,
         "common_to_failures": result.common_to_failures(),
-        "pairs": [_pair(result, pair) for pair in result.pairs],
+        "causes": causes(pairs),
+        "pairs": pairs,
     }
     return result.plan.secrets().hide(files.strict(document))

@@ -42,6 +42,7 @@ def _blocks(document: Document) -> Iterator[str]:
         yield _code(pair["command"]) if "command" in pair else ""
         if commands := words.bisect_commands(pair):
             yield from (words.TO_BISECT, _code("\n".join(commands)))
+    yield "\n".join(f"- {_text(line)}" for line in words.cause_lines(document)[:_MOST_DETAILED])
     yield _text(words.common_line(document) or "")
     yield _text(words.unproven_line(document) or "", whole=True)
     rows = [

@@ -66,6 +66,8 @@ def _show_sweep(console: Console, result: Result, document: Document) -> None:
         loss = next((check["verdict"] for check in pair["checks"] if check["name"] == "loss"), "")
         rows.append((pair["name"], badge(words.state(pair)), loss, words.short_reason(pair)))
     print_rows(console, rows)
+    if causes := words.cause_lines(document):
+        console.print("\nBy cause:\n" + textwrap.indent("\n".join(causes), "  "), soft_wrap=True)
     for line in filter(None, (words.common_line(document), words.unproven_line(document))):
         console.print(f"\n{line}", soft_wrap=True)
 

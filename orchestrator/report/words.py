@@ -168,6 +168,19 @@ def common_line(document: Document) -> str | None:
     return f"The failures have in common: {shared}" if shared else None
 
 
+def shared_causes(document: Document) -> list[Document]:
+    """The causes, where grouping says more than the list of pairs. Older results have no such field."""
+    groups = document.get("causes", [])
+    return groups if any(group["pairs"][1:] and group["verdict"] != "skipped" for group in groups) else []
+
+
+def cause_lines(document: Document) -> list[str]:
+    return [
+        f"{group['verdict']}, {plural(len(group['pairs']), 'pair')} such as {group['pairs'][0]}: {group['cause']}"
+        for group in shared_causes(document)
+    ]
+
+
 def fault_of(pair: Document) -> tuple[str, Document] | None:
     """The log and the fault of the pair's first run that has one."""
     for run in filter(None, (pair["baseline"], pair["candidate"], *pair.get("noise", ()))):

@@ -21,12 +21,6 @@ _VERDICTS = "verdicts.json"
 _ABANDONED_AFTER = 24 * 3600
 
 
-def cache_folder(asked: str | None) -> Path:
-    if asked:
-        return Path(asked).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinrun"
-
-
 def _copy_results(source: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in _RESULTS:

@@ -70,7 +70,9 @@ def _library_roots(interpreter: Interpreter) -> dict[Path, bool]:
 
 def code_roots(spec: RunSpec) -> dict[Path, bool]:
     """The folders that a run's code can come from, each with whether it holds installed libraries."""
-    own = (paths.PACKAGE, paths.RECIPES, Path(spec.program.folder))
+    own = [paths.PACKAGE, paths.RECIPES, Path(spec.program.folder)]
+    if spec.model.code:
+        own.append(Path(spec.model.code))
     return _library_roots(spec.interpreter) | dict.fromkeys(own, False)
 
 

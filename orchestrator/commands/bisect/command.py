@@ -17,7 +17,7 @@ from orchestrator.record import files
 from orchestrator.report.bisection import Bisection, BisectionProgress, show_bisection
 from orchestrator.report.publish import publish_bisection
 from orchestrator.store import output
-from orchestrator.store.cache import cache_folder
+from orchestrator.paths import cache_folder
 from orchestrator.store.folder import choose_folder
 
 

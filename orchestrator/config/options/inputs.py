@@ -1,6 +1,7 @@
 """The keys that choose what is trained, on what, and by which code: `model`, `data`, `recipe`, `python` and `env`."""
 
 import functools
+from typing import Any
 
 from orchestrator.config.options.option import (
     BOTH_ACCOUNTINGS,
@@ -25,6 +26,18 @@ def _attention(spec: RecordedSpec, seen: Observed) -> Claims:
     yield Claim(spec.side.model.attention, seen.attention)
 
 
+def _runs_own_code(model: Any) -> bool:
+    """By the package into which recipes/lm_own_code.py imports it."""
+    return any(
+        kind.__module__.startswith("own_model_code.") for module in model.modules for kind in type(module).__mro__
+    )
+
+
+def _own_code(spec: RecordedSpec, seen: Observed) -> Claims:
+    if spec.side.model.trust_remote_code:
+        yield Claim(True, (seen.options or {}).get("model.trust_remote_code"))
+
+
 _model = functools.partial(
     Option, proof=Unprovable("a model may ignore a field of its config"), recipes=BUILT_IN, estimators=BOTH_ACCOUNTINGS
 )
@@ -37,6 +50,8 @@ OPTIONS = [
     Option("model.attention", EachRank(_attention), changes_masks=True, estimators=BOTH_ACCOUNTINGS),
     _model("model.path"),
     _model("model.revision"),
+    _model("model.type", proof=NoDifference()),  # it is compared as the config that it stands for
+    _model("model.trust_remote_code", proof=EachRank(_own_code), observe=_runs_own_code, estimators=()),
     _model("model.config"),
     _model("model.overrides", proof=NoDifference()),  # it is compared as a part of model.config
     _data("data.path"),

@@ -19,12 +19,13 @@ class Architecture:
     defaults: dict[str, Any]  # each field of its config, with its default where that is a constant
     has_self_attn: bool  # accelerate's context parallelism finds attention layers by that name
     classes: frozenset[str]
+    has_sdpa: bool = True  # False only where it is known to lack it
 
     def has_plan(self, axis: str) -> bool:
         return f"base_model_{axis}_plan" in self.defaults
 
 
-def _assignments(node: ast.ClassDef) -> dict[str, Any]:
+def class_fields(node: ast.ClassDef) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for item in node.body:
         if isinstance(item, ast.Assign | ast.AnnAssign):
@@ -39,7 +40,7 @@ def _declared(file: Path, model_type: str, module: str, code: Iterable[Path]) ->
     source = file.read_text(encoding="utf-8")
     if f'model_type = "{model_type}"' not in source:
         return None
-    classes = (_assignments(node) for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
+    classes = (class_fields(node) for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
     fields = next((found for found in classes if found.get("model_type") == model_type), None)
     if fields is None:
         return None

@@ -59,10 +59,12 @@ def _explain(error: Exception, repository: str, revision: str | None) -> str:
     )
 
 
-def download(repository: str, revision: str | None, *, weights: bool) -> Path:
+def download(repository: str, revision: str | None, *, weights: bool, code: bool = False) -> Path:
     """The model's folder in the hub's cache. `weights` says whether they are needed now."""
     try:
         snapshot = _fetch_small_files(repository, revision)
+        if code:
+            _fetch(repository, snapshot.name, "*.py")
         if weights:
             _fetch_weights(repository, snapshot)
     except UsageError:

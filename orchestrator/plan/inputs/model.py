@@ -1,5 +1,6 @@
 """A model's config and files, read without transformers."""
 
+import dataclasses
 import json
 import re
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from orchestrator.config.side import Model
 from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.inputs.architecture import Architecture
-from orchestrator.plan.inputs.weights import check_weights
+from orchestrator.plan.inputs.weights import check_weights, is_weightless
 from orchestrator.textfile import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -23,9 +24,9 @@ _COMMON_FIELDS = {
 }
 _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "width"),
-    "num_hidden_layers": ("n_layer", "num_layers"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers"),
     "num_attention_heads": ("n_head", "num_heads"),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
 }
 
 
@@ -34,6 +35,7 @@ class ModelSource:
     folder: str | None  # None for a model that is built from its config alone
     tokenizer: str | None
     config: dict[str, Any]
+    code: str | None = None  # the folder whose own classes are run
 
     def size(self, name: str) -> int:
         """A size from the config, under any of its usual names; 0 if it has none."""
@@ -45,8 +47,11 @@ class ModelSource:
         return {key: value for key, value in self.config.items() if _DROPOUT.search(key) and value}
 
 
-def find_model_folder(path: str, revision: str | None = None, *, weights: bool) -> Path:
-    """The folder of a model, which is downloaded if `path` is a hub id. `weights` says whether they are needed now."""
+def find_model_folder(path: str, revision: str | None = None, *, weights: bool, code: bool = False) -> Path:
+    """The folder of a model, which is downloaded if `path` is a hub id. `weights` says whether they are needed now.
+
+    A model whose own `code` is to be run may be so new that it has no weights.
+    """
     folder = Path(path).expanduser()
     if folder.name == "config.json" and folder.is_file():
         folder = folder.parent
@@ -58,10 +63,10 @@ def find_model_folder(path: str, revision: str | None = None, *, weights: bool) 
     else:
         from orchestrator.plan.inputs.hub import download  # the hub's client is slow to import
 
-        folder = download(path, revision, weights=weights)
+        folder = download(path, revision, weights=weights, code=code)
     if not (folder / "config.json").is_file():
         raise UsageError(f"model.path={path}: there is no config.json in it.")
-    if weights:
+    if weights and not (code and is_weightless(folder)):
         check_weights(folder, path)
     return folder.resolve()
 
@@ -98,7 +103,14 @@ def _check_fields(section: str, fields: dict[str, Any], known: dict[str, Any]) -
             raise UsageError(f"{section}.{key}={value!r}: the value should be a number.")
 
 
+def _as_spelt_by(config: dict[str, Any], name: str) -> str:
+    """The config's own name for a size, such as `n_layer` for `num_hidden_layers`."""
+    return next((spelling for spelling in (name, *_SPELLINGS.get(name, ())) if spelling in config), name)
+
+
 def resolve_model(model: Model, folder: Path | None, config: dict[str, Any], architecture: Architecture) -> ModelSource:
+    spelt = {_as_spelt_by(architecture.defaults, name): value for name, value in model.overrides.items()}
+    model = dataclasses.replace(model, overrides=spelt)
     if "model_type" not in model.overrides:
         _check_fields("model.config", model.config, _COMMON_FIELDS | architecture.defaults)
     _check_fields("model.overrides", model.overrides, _COMMON_FIELDS | architecture.defaults | config)

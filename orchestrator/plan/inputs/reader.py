@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.side import Side
+from orchestrator.config.side import Model, Side
 from orchestrator.errors import UsageError, suggest
 from orchestrator.plan.inputs.architecture import Architecture, find_architecture
 from orchestrator.plan.inputs.documents import Documents, read_documents
 from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
 from orchestrator.plan.inputs.model import ModelSource, find_model_folder, read_config, remote_class, resolve_model
+from orchestrator.plan.inputs.own_code import own_architecture
 from orchestrator.plan.inputs.own_config import described_by, read_own_config
 from orchestrator.plan.inputs.program import check_one_way_to_start, find_program
+from orchestrator.plan.inputs.tiny import TinyModels
+from orchestrator.plan.inputs.weights import is_weightless
 from orchestrator.plan.layout import normalised_layout
 from orchestrator.plan.spec import Script, matters_to_script
 
@@ -56,6 +59,8 @@ class Inputs:
     @property
     def notes(self) -> list[str]:
         """What the user should be told of how these were read."""
+        if self.model.code:
+            return [] if self.model.folder else ["the model's folder has no weights, so it starts from random ones"]
         if name := remote_class(self.model.config):
             return [f"the model's own code ({name}, in auto_map) is not run: transformers' class for its type is"]
         return []
@@ -84,7 +89,7 @@ def _normalised(side: Side) -> Side:
             saved_by=normalised_layout(side.checkpoint.saved_by) if side.checkpoint.saved_by else None,
         ),
         train=dataclasses.replace(side.train, clip_norm=side.train.clip_norm or None),
-        model=dataclasses.replace(side.model, config={}) if side.model.path else side.model,
+        model=dataclasses.replace(side.model, config={}) if side.model.path or side.model.type else side.model,
         data=dataclasses.replace(side.data, path=_absolute(side.data.path)),
         recipe=dataclasses.replace(
             recipe,
@@ -95,6 +100,13 @@ def _normalised(side: Side) -> Side:
             accelerate_config=_absolute(recipe.accelerate_config),
         ),
     )
+
+
+def _fitted(side: Side, model: ModelSource, architecture: Architecture, stated: frozenset[str]) -> Side:
+    """The side with what follows from its model: it trusts only code that exists, and has an attention that does."""
+    attention = side.model.attention if architecture.has_sdpa or "model.attention" in stated else "eager"
+    fitted = dataclasses.replace(side.model, attention=attention, trust_remote_code=bool(model.code))
+    return dataclasses.replace(side, model=fitted)
 
 
 def _check_training_arguments(arguments: dict[str, Any], interpreter: Interpreter) -> None:
@@ -129,13 +141,14 @@ def _check_recipe(side: Side, interpreter: Interpreter) -> None:
 
 
 class InputReader:
-    def __init__(self, *, fetch_weights: bool) -> None:
+    def __init__(self, *, fetch_weights: bool, cache: Path | None = None) -> None:
         self._interpreter = functools.cache(inspect_interpreter)
         self._folder = functools.cache(functools.partial(find_model_folder, weights=fetch_weights))
         self._config = functools.cache(read_config)
         self._architecture = functools.cache(find_architecture)
         self._own_config = functools.cache(read_own_config)
         self._program = functools.cache(find_program)
+        self._tiny_models = functools.cache(functools.partial(TinyModels, cache=cache))
         self._documents = functools.cache(read_documents)
 
     def _architecture_of(self, interpreter: Interpreter, config: dict[str, Any]) -> Architecture:
@@ -144,10 +157,30 @@ class InputReader:
         except UsageError as error:
             if name := remote_class(config):
                 raise UsageError(
-                    f"{error} The model brings code of its own ({name}, in auto_map), which the built-in recipes do "
-                    "not run. Load it in a script of your own (recipe=script)."
+                    f"{error} The model brings code of its own ({name}, in auto_map), which is not run unasked. "
+                    "If you trust it, set model.trust_remote_code=true."
                 ) from None
             raise
+
+    def _model(
+        self, asked: Model, interpreter: Interpreter, search: tuple[tuple[str, str], ...]
+    ) -> tuple[ModelSource, Architecture]:
+        if asked.type:
+            if asked.path:
+                raise UsageError("model.type and model.path each name a model. Set one of them.")
+            tiny = self._tiny_models(interpreter, search).get(asked.type)
+            architecture = self._architecture_of(interpreter, tiny.config)
+            architecture = dataclasses.replace(architecture, has_sdpa=tiny.attention == "sdpa")
+            return resolve_model(asked, None, tiny.with_layers(asked.overrides), architecture), architecture
+        folder = self._folder(asked.path, asked.revision, code=asked.trust_remote_code) if asked.path else None
+        config = self._config(folder) if folder else asked.config
+        if folder and asked.trust_remote_code and remote_class(config):
+            architecture = own_architecture(interpreter, folder, config)
+            model = resolve_model(asked, folder, config, architecture)
+            weights = None if is_weightless(folder) else model.folder
+            return dataclasses.replace(model, folder=weights, code=str(folder)), architecture
+        architecture = self._architecture_of(interpreter, config | asked.overrides)
+        return resolve_model(asked, folder, config, architecture), architecture
 
     def read(self, side: Side, stated: frozenset[str]) -> Inputs:
         typed, own_config = side.recipe.path, None
@@ -171,10 +204,8 @@ class InputReader:
             script = Script(os.path.expanduser(typed or ""), asked, own_config, program)  # noqa: PTH111
             side = dataclasses.replace(side, model=dataclasses.replace(side.model, config={}))
             return Inputs(side, interpreter, ModelSource(None, None, {}), script=script)
-        folder = self._folder(side.model.path, side.model.revision) if side.model.path else None
-        config = self._config(folder) if folder else side.model.config
-        architecture = self._architecture_of(interpreter, config | side.model.overrides)
-        model = resolve_model(side.model, folder, config, architecture)
+        model, architecture = self._model(side.model, interpreter, search)
+        side = _fitted(side, model, architecture, stated)
         documents = None
         if side.data.path:
             rows = side.data.rows or side.train.steps * side.train.global_batch

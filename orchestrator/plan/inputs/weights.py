@@ -21,6 +21,10 @@ def files_named_by(entry: Path) -> list[str]:
     return _shards(entry) if entry.suffix == ".json" else [entry.name]
 
 
+def is_weightless(folder: Path) -> bool:
+    return not any(any(folder.glob(pattern)) for pattern in ("*.safetensors*", "*.bin*", "*.pt", "*.pth"))
+
+
 def check_weights(folder: Path, path: str) -> None:
     """`path` is the model as the user named it."""
     entry = next((folder / name for name in ENTRY_FILES if (folder / name).is_file()), None)
