@@ -29,4 +29,6 @@ def own_class(settings: dict[str, Any], role: str) -> Any:
 def trusts_tokenizer(settings: dict[str, Any]) -> bool:
     """Whether the folder's code is trusted, and its tokenizer is a part of that code."""
     folder = settings["model"].get("code")
-    return bool(folder) and any(b'"auto_map"' in path.read_bytes() for path in Path(folder).glob("tokenizer_config.json"))
+    return bool(folder) and any(
+        b'"auto_map"' in path.read_bytes() for path in Path(folder).glob("tokenizer_config.json")
+    )

@@ -15,6 +15,7 @@ from orchestrator.engine.verdicts import Verdicts
 from orchestrator.errors import UsageError
 from orchestrator.launchers import Launcher
 from orchestrator.launchers.registry import launcher_for
+from orchestrator.paths import cache_folder
 from orchestrator.plan.build import build_plan
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import Plan, PlannedRun
@@ -22,7 +23,6 @@ from orchestrator.plan.stored import load_plan, save_plan
 from orchestrator.plan.write import write_run
 from orchestrator.record import files
 from orchestrator.store import output
-from orchestrator.paths import cache_folder
 from orchestrator.store.cache import Cache
 from orchestrator.store.keys import Keys
 from orchestrator.wording import plural

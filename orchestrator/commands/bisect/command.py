@@ -13,11 +13,11 @@ from orchestrator.commands.bisect.source import Source, drop_unused
 from orchestrator.config.schema import Point, Request
 from orchestrator.errors import UsageError
 from orchestrator.notices import warn
+from orchestrator.paths import cache_folder
 from orchestrator.record import files
 from orchestrator.report.bisection import Bisection, BisectionProgress, show_bisection
 from orchestrator.report.publish import publish_bisection
 from orchestrator.store import output
-from orchestrator.paths import cache_folder
 from orchestrator.store.folder import choose_folder
 
 
