@@ -59,8 +59,13 @@ def _outermost_others(view: ModelView, modules: list[torch.nn.Module]) -> Iterat
 
 def _module_copies(view: ModelView, modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
     shapes = {shape for found in view.parameters.values() for shape in (found.shape, found.holder.shape)}
+    staged = {
+        _memory(view.parameters[name].holder) for name in view.stages if view.parameters[name].holder.requires_grad
+    }
     for module in _outermost_others(view, modules):
         own = [tensor for tensor in module.parameters() if not torch.nn.parameter.is_lazy(tensor)]
+        if staged and not staged.isdisjoint(map(_memory, own)):
+            continue  # the model from which a pipeline's stage was cut, or a graph of it
         flattened = any(hasattr(part, "_fsdp_wrapped_module") for part in module.modules())
         if own and not any(tensor.is_meta for tensor in own) and (flattened or {one.shape for one in own} <= shapes):
             yield module
