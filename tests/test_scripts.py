@@ -58,6 +58,7 @@ def quirks(both="", candidate=None, *overrides, layout=DP):
 
 
 SHARDED = "candidate.parallelism.dp_shard=2"
+SEQUENCE_PARALLEL = setting("recipe.path", SCRIPTS / "sequence_parallel.py"), "candidate.parallelism.tp=2"
 # Overrides, the verdict, and what the report must say.
 CASES = {
     "trainer": ([TRAINER, BATCH, DP], "pass", "replicate=2"),
@@ -71,6 +72,8 @@ CASES = {
     "plain": ([PLAIN, DP], "pass", "as backward saw it"),
     "plain, logged": ([PLAIN, DP, "recipe.args='--losses {loss_file} --steps {steps}'"], "pass", "2 gloo ranks"),
     "stopped": ([PLAIN, DP, "recipe.args='--losses {loss_file}'", "train.steps=2"], "pass", "stopped after 2 steps"),
+    "partial sums": ([*SEQUENCE_PARALLEL], "pass", "without the gradients that are partial sums"),
+    "partial sums, planted": ([*SEQUENCE_PARALLEL, "recipe.args=drops_a_term"], "fail", "the gradient of 1.weight"),
     "too short": ([PLAIN, DP, "train.steps=7"], "error", "train.steps was to be 7, but on rank 0 it was 6"),
     "batch for each rank": ([ACCELERATE, DP], "fail", "global batch has 16 distinct rows against the baseline's 8"),
     "not accumulated": ([PLAIN, "candidate.train.grad_accum=2"], "error", "train.grad_accum was to be 2"),

@@ -56,11 +56,12 @@ def _check(
     )
 
 
-def _probed_norms(folder: Path, quantity: str, steps: int, aliases: dict[str, str]) -> list[float]:
+def _probed_norms(folder: Path, quantity: str, steps: int, aliases: dict[str, str], left_out: set[str]) -> list[float]:
     """A weight that is tied across stages counts once."""
     ties = StageTies(ModelTensors.of(read_step(folder, 0)), ModelTensors({}, aliases))
     records = (ties.tied(read_step(folder, step)) for step in range(1, steps + 1))
-    return [float(record[f"{quantity}.squares"].sum().sqrt()) for record in records]
+    rows = [row for row, name in enumerate(ties.model.parameters) if name not in left_out]
+    return [float(record[f"{quantity}.squares"][rows].sum().sqrt()) for record in records]
 
 
 def check_grad_norm(case: Case, evidence: Evidence | None) -> Check:
@@ -71,11 +72,12 @@ def check_grad_norm(case: Case, evidence: Evidence | None) -> Check:
         return _check(case, "grad_norm", lambda run: run.grad_norms[:steps], asked, evidence)
     quantity = "clipping" if scripts.clips_unseen(case.baseline, case.candidate) else "gradient"
     aliases = evidence.comparison.ours.aliases | evidence.comparison.theirs.aliases
-    norms = functools.cache(
-        functools.partial(_probed_norms, quantity=quantity, steps=steps or evidence.comparison.steps, aliases=aliases)
-    )
+    summed = {name for run in (case.baseline, case.candidate) for name in read_step(run.folder, 1).summed}
+    steps = steps or evidence.comparison.steps
+    norms = functools.cache(lambda folder: _probed_norms(folder, quantity, steps, aliases, summed))
     check = _check(case, "grad_norm", lambda run: norms(run.folder), asked, evidence)
-    return dataclasses.replace(check, summary=f"{check.summary}; as the probe saw it")
+    without = ", without the gradients that are partial sums on each rank" if summed else ""
+    return dataclasses.replace(check, summary=f"{check.summary}; as the probe saw it{without}")
 
 
 def _gradients_share(factor: float, evidence: Evidence | None) -> bool:

@@ -83,6 +83,7 @@ class Merge:
         activations, batch = {quantity: StagedActivationSum(quantity) for quantity in _ACTIVATIONS}, BatchSum()
         rates = torch.full((len(self._model.parameters),), math.nan, dtype=torch.float64)
         in_training = torch.zeros(len(rates), dtype=torch.bool)
+        summed: set[str] = set()
         for rank in self._ranks:
             step = self._read(number, rank)
             rows = self._rows[rank][: len(step["lr"])]
@@ -93,6 +94,7 @@ class Merge:
             batch.add(rank, step)
             rates[rows] = rates[rows].where(~rates[rows].isnan(), step["lr"])  # of the lowest rank that steps it
             in_training[rows] = True
+            summed.update(step.notes.get("summed", ()))
 
         weights = sums["weights"].result()
         for field, table in weights.items():
@@ -106,7 +108,7 @@ class Merge:
         tensors["batch"], copies = batch.result()
         for quantity, activation_sum in activations.items():
             tensors |= _named(quantity, activation_sum.result(copies))
-        notes = {"inputs": batch.inputs, "rewound": rewound} | {
+        notes = {"inputs": batch.inputs, "rewound": rewound, "summed": sorted(summed)} | {
             quantity: found.shapes for quantity, found in activations.items()
         }
         write_tensors(self._folder / files.probe_step(number), tensors | {"lr": rates}, notes)

@@ -23,6 +23,11 @@ class Step:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.tensors[name]
 
+    @property
+    def summed(self) -> list[str]:
+        """The parameters whose gradients the ranks held as terms of a sum, so that their norms are not known."""
+        return list(self.notes.get("summed", ()))
+
 
 def read_file(path: Path) -> Step:
     try:

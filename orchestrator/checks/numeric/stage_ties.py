@@ -63,6 +63,7 @@ class StageTies:
 def squares_without_copies(step: Step, model: ModelTensors) -> torch.Tensor:
     """The clipped gradients' squares, less those on the last stage that repeat one on the first, as a tie's does."""
     squares, sketch = step["clipping.squares"].clone(), step["clipping.sketch"].double()
+    squares[[name in step.summed for name in model.parameters]] = 0  # they are not known
     if len(model.stage_ranks) < 2:
         return squares
     first, last = (

@@ -201,7 +201,7 @@ class Recorder(Observer):
             tensors |= self._table("start", self._initial | start)
         tensors["lr"] = torch.tensor(rates, dtype=torch.float64)
         tensors["batch"] = torch.cat(self._hashes) if self._hashes else torch.zeros(0, 0, dtype=torch.int64)
-        notes = dict(self._batch_notes)
+        notes = self._batch_notes | {"summed": [name for name, part in self._parts["gradient"].items() if part.is_term]}
         if self._stages:
             notes |= {"stages": self._stages, "stage_of": self._stage_of}
         for quantity, activations in self._activations.items():

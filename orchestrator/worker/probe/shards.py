@@ -32,6 +32,7 @@ class Part:
     summary: Summary
     region: int  # equal on ranks that are replicas of each other
     share: float  # of the whole tensor
+    is_term: bool = False  # of a sum over ranks. The squares of terms do not add up to those of the tensor
 
 
 def _spans(indices: torch.Tensor) -> tuple[Span, ...]:
@@ -105,4 +106,4 @@ def summarise(tensor: Share, *, hashed: bool) -> Part:
         summary.add(offset, flat, hashed=hashed)
     summary.sketch *= region.scale
     share = local.numel() / max(1, math.prod(shape)) / region.terms
-    return Part(summary, _identify((region.spans, region.term)), share)
+    return Part(summary, _identify((region.spans, region.term)), share, is_term=region.terms > 1)
