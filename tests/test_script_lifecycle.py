@@ -58,6 +58,8 @@ CASES = {
     ),
     "averaged and shipped": (pair(KEEPS, "", DP), "pass", "the same at the end: average, shadow"),
     "averaged, sharded": (pair(KEEPS, "sharded", SHARDED), "pass", "the same at the end: average, shadow"),
+    "ranks' averages meet": (pair("target=1", "", DP), "pass", "ranks that hold the same tensor agree"),
+    "ranks' averages stay apart": (pair("target=0.5", "", DP), (1, "weights"), "for the initial value of target"),
     "other average": (pair("ema", "blend=0.21", EXACT), "fail", "the copy of the weights in average ends up"),
     "other shadow": (pair("shadow", "blend=0", EXACT), "fail", "the copy of the weights in shadow ends up with other"),
     "average lost": (rebuilt("ema", "forgets_average"), "fail", "whether it is resumed"),

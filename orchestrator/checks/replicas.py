@@ -24,6 +24,17 @@ def _allowed(evidence: Evidence, quantity: str) -> torch.Tensor:
     return allowed.clamp(min=float(allowed.median()) * 1e-3)
 
 
+def _made_alike_by_step_one(evidence: Evidence, *, in_baseline: bool) -> torch.Tensor:
+    """The tensors that are never trained, and that the ranks agree on after one step.
+
+    An average that is copied from the model before DDP shares its weights out, and again at each step, is one. If the
+    model used such a tensor's first value, its outputs show that.
+    """
+    update = evidence.comparison["update"]
+    spread = update.spread if in_baseline else update.other_spread
+    return (spread[0] == 0) & ~evidence.comparison["gradient"].compared.any(0)
+
+
 def _failures(evidence: Evidence, quantity: Quantity) -> Iterator[Check]:
     distance, allowed = evidence.comparison[quantity], _allowed(evidence, quantity)
     for where, spread, ranks in (
@@ -31,6 +42,8 @@ def _failures(evidence: Evidence, quantity: Quantity) -> Iterator[Check]:
         ("in the baseline, ", distance.spread, distance.spread_ranks),
     ):
         over = ~(spread <= allowed)
+        if quantity == "weights":
+            over &= ~_made_alike_by_step_one(evidence, in_baseline=bool(where))
         if (step := first_step(over)) is None:
             continue
         column = first_in_backward(evidence.comparison, over[step])

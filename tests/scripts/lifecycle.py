@@ -35,6 +35,8 @@ class Job:
             self.net.append(Mask())
         self.average = copy.deepcopy(self.net).requires_grad_(False) if "ema" in WORDS else nn.Identity()
         self.wrap()
+        if "target" in WORDS:  # which DDP has not shared out
+            self.net.target = nn.Parameter(torch.full((12, 6), float(RANK)), requires_grad=False)
         self.shadow = [weight.detach().clone() for weight in self.net.parameters() if "shadow" in WORDS]
         if "dtype" in WORDS:
             self.net.bfloat16().to(getattr(torch, WORDS["dtype"]))
@@ -111,6 +113,8 @@ class Job:
     def follow_weights(self, blend):
         for average, weight in zip(self.average.parameters(), self.net.parameters(), strict=False):
             average.lerp_(weight, blend)
+        if "target" in WORDS:
+            self.net.target.lerp_(self.net[0].weight, float(WORDS["target"]))
         self.shadow = [old.lerp(weight, blend) for old, weight in zip(self.shadow, self.net.parameters(), strict=False)]
 
     def ship(self):
