@@ -1,5 +1,8 @@
 """Training that is started as a module or a command, or that starts ranks of its own."""
 
+import os
+import sys
+
 import pytest
 
 from benchmarks.pairs import launch_pairs
@@ -37,9 +40,28 @@ CASES = {
     "too few ranks": (spawns("1 fork", DP), "error", "rank 1"),
     "too many ranks": (spawns("4 fork", DP), "error", "the world size was to be 2, but the script started 4 ranks"),
     "torchrun in a wrapper": (command(f"bash {PACKAGE / 'wrapper.sh'} {{world_size}}", DP), "pass", "2 gloo ranks"),
+    "console script": (command("train-started", DP), "pass", "2 gloo ranks, replicate=2"),
+    "console script, spawns": (command("train-spawns {world_size} fork", DP), "pass", "2 gloo ranks, replicate=2"),
+    "console script, crashes": (command("train-started crashes", DP), "error", "OverflowError: the last rank gave up"),
+    "console script, idle": (command("train-nothing"), "error", "no process of it was seen to take an optimizer step"),
     "trains nothing": (command("true"), "error", "no process of it was seen to take an optimizer step"),
     "command fails": (command("sh -c 'echo no such dataset; exit 4'"), "error", "no such dataset"),
 }
+
+
+CONSOLE_SCRIPTS = {
+    "train-started": "import started.__main__",
+    "train-spawns": (PACKAGE / "spawns.py").read_text(),
+    "train-nothing": "sys.exit(0)",
+}
+
+
+def install_console_scripts(folder):
+    start = f"#!{sys.executable}\nimport sys\nsys.path += {[str(SCRIPTS), str(PACKAGE)]}\n"
+    for name, source in CONSOLE_SCRIPTS.items():
+        (folder / name).write_text(start + source)
+        (folder / name).chmod(0o755)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +70,7 @@ def pairs(request, tmp_path_factory):
     shared = ["+experiment=script", "device=cpu", setting("output_dir", tmp_path_factory.mktemp("starts"))]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
+        patch.setenv("PATH", str(install_console_scripts(tmp_path_factory.mktemp("bin"))), prepend=os.pathsep)
         launched = launch_pairs("starts", selected_cases(request, known), shared)
     return {pair.point.axes["case"]: pair.judgement for pair in launched.pairs}
 

@@ -23,6 +23,7 @@ _TRACKERS_OFF = {
     "NEPTUNE_MODE": "debug",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
 

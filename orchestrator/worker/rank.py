@@ -140,7 +140,7 @@ def _train(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> No
     is_command, stopped = bool(spec.side.recipe.command), False
     try:
         if is_command:
-            run_command(spec, lineage)
+            run_command(spec, lineage, observation.attach)
         else:
             observation.attach()
             script.run_script(spec, lineage)

@@ -8,7 +8,7 @@ import re
 import runpy
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -94,27 +94,38 @@ def take_package() -> dict[str, types.ModuleType]:
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "orchestrator"}
 
 
-def _run_file(script: str, frozen: Path) -> None:
+def _run_file(script: str, source: Path) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(
         __file__=script, __builtins__=builtins, __cached__=None, __loader__=SourceFileLoader("__main__", script)
     )
-    source = (frozen if frozen.exists() else Path(script)).read_bytes()
-    exec(compile(source, script, "exec", dont_inherit=True), vars(main))
+    exec(compile(source.read_bytes(), script, "exec", dont_inherit=True), vars(main))
 
 
-def run_script(spec: RecordedSpec, lineage: Lineage) -> None:
-    sys.argv = [spec.script_as_typed or spec.script, *arguments(spec, lineage)]
-    if spec.is_script and has_own_package():
+@contextlib.contextmanager
+def _as_program(argv: list[str], *, is_users: bool) -> Iterator[None]:
+    sys.argv = argv
+    if is_users and has_own_package():
         take_package()
     try:
-        if module := spec.side.recipe.module:
-            runpy.run_module(module, {"__builtins__": builtins}, run_name="__main__", alter_sys=True)
-        else:
-            _run_file(spec.script, Path(lineage.spec_path).with_name(files.FROZEN_SCRIPT))
+        yield
     except SystemExit as stop:
         if stop.code:
             raise
+
+
+def run_script(spec: RecordedSpec, lineage: Lineage) -> None:
+    with _as_program([spec.script_as_typed or spec.script, *arguments(spec, lineage)], is_users=spec.is_script):
+        if module := spec.side.recipe.module:
+            runpy.run_module(module, {"__builtins__": builtins}, run_name="__main__", alter_sys=True)
+        else:
+            frozen = Path(lineage.spec_path).with_name(files.FROZEN_SCRIPT)
+            _run_file(spec.script, frozen if frozen.exists() else Path(spec.script))
+
+
+def run_console_script(program: str, words: list[str]) -> None:
+    with _as_program([program, *words], is_users=True):
+        _run_file(program, Path(program))
 
 
 def leave_group(*, wait: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 _TWINRUN = str(Path(__file__).parents[1])
-_STARTERS = ("run_script", "_bootstrap")  # the functions that start a script, and a child of multiprocessing
+_STARTERS = ("run_script", "run_console_script", "_bootstrap")  # they start a script, or a multiprocessing child
 _ABOUT_GPUS = re.compile(r"cuda|gpu|accelerator", re.IGNORECASE)
 _EXITS = ("sys.exit", "exit", "quit", "parser.error")
 

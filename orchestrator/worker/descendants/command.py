@@ -1,10 +1,11 @@
-"""Runs a user's `recipe.command`. The process that does so trains nothing itself."""
+"""Runs a user's `recipe.command`."""
 
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.record import files, seats
@@ -13,6 +14,7 @@ from orchestrator.worker import script
 from orchestrator.worker.descendants import own_ranks
 from orchestrator.worker.descendants.lineage import STARTUP, Lineage
 
+_LONGEST_PATH = 4096
 _PYTHON_PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
 
 
@@ -46,14 +48,33 @@ def _check_trained(spec: RecordedSpec, lineage: Lineage) -> None:
         )
 
 
-def run_command(spec: RecordedSpec, lineage: Lineage) -> None:
-    """Raises SystemExit with the command's exit code if it fails."""
-    folder = Path(lineage.folder)
+def _console_script(name: str) -> str | None:
+    """The program's file, if it is a script of this very Python."""
+    if (program := shutil.which(name)) is None:
+        return None
+    with Path(program).open("rb") as file:
+        first_line = os.fsdecode(file.readline(_LONGEST_PATH)).strip()
+    python = Path(sys.executable)
+    return (
+        program if first_line in (f"#!{python.with_name(one)}" for one in (python.name, "python", "python3")) else None
+    )
+
+
+def run_command(spec: RecordedSpec, lineage: Lineage, attach: Callable[[], None]) -> None:
+    """Raises SystemExit with the command's exit code if it fails.
+
+    A console script runs in this process, which has imported torch already if it was forked, after a call of `attach`.
+    """
+    folder, words = Path(lineage.folder), script.arguments(spec, lineage)
     if spec.starts_own_ranks:
         if lineage.local_rank:
             return
         own_ranks.give_up_place(lineage)
     os.environ["PATH"] = _search_path(folder / files.SCRATCH / f"programs{lineage.rank}")
-    if code := subprocess.call(script.arguments(spec, lineage)):
+    if program := _console_script(words[0]):
+        sys.path.insert(0, str(Path(program).resolve().parent))
+        attach()
+        script.run_console_script(program, words[1:])
+    elif code := subprocess.call(words):
         raise SystemExit(code)
     _check_trained(spec, lineage)
