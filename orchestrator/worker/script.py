@@ -74,7 +74,8 @@ def prepare(spec: RecordedSpec, lineage: Lineage) -> None:
     if not spec.is_script:
         return
     output.mkdir(exist_ok=True)
-    if spec.world_size == 1:
+    # One rank under FSDP or DeepSpeed is started by torchrun, whose store it has to find.
+    if spec.world_size == 1 and "TORCHELASTIC_USE_AGENT_STORE" not in os.environ:
         os.environ.update(_ONE_RANK)
     if not recipe.trackers:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{output / 'mlflow.db'}"
