@@ -31,15 +31,25 @@ def notes(baseline: Run, candidate: Run) -> Iterator[str]:
         yield f"DeepSpeed rounds the initial weights to {dtype}, so the sides' may differ by that rounding"
 
 
+def _steps_before_training(run: Run) -> bool:
+    zero = run.first_rank.zero
+    return zero is not None and zero.stage == 0 and zero.compute_dtype != "fp32"
+
+
 def likely_causes(quantity: str, baseline: Run, candidate: Run) -> Iterator[str]:
     for side, run, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
         ours, theirs = run.first_rank, other.first_rank
+        if quantity == "update" and _steps_before_training(run) and not _steps_before_training(other):
+            yield (
+                f"in the {side}, DeepSpeed's stage 0 in low precision steps the optimizer once with zero gradients "
+                "before training, which leaves Adam's bias correction one step ahead"
+            )
         if not (run.is_script and ours.zero and not theirs.zero):
             continue
         if quantity == "weights" and ours.zero.stage == 3:
             yield (
                 "a model that is partitioned as it is made, as it is under deepspeed.zero.Init or after "
-                "TrainingArguments, draws other random weights"
+                "TrainingArguments, may draw other random weights"
             )
         one_side_clips = bool(ours.zero.clip_norm) != bool(theirs.clipped_steps)
         if quantity == "clipping" or (one_side_clips and quantity in ("gradient", "grad_norm")):

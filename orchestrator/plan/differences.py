@@ -24,6 +24,7 @@ _TRANSLATED = re.compile(
     r"|deepspeed_config.(zero_stage|deepspeed_config_file.(zero_optimization.stage|(bf|fp)16.enabled))"
     r"|dynamo_config.dynamo_backend|fsdp_config.fsdp_(version|activation_checkpointing))"
 )
+_DEEPSPEED = "accelerate_config.deepspeed_config"
 _DEFAULTS = trees.flatten(dataclasses.asdict(Side()))
 # The first release had no such keys. At their defaults, they change nothing that it stored.
 _LATER_DEFAULTS = {
@@ -55,12 +56,15 @@ def differences(baseline: RunSpec, candidate: RunSpec) -> Differences:
 
 def recorded_differences(baseline: Settings, candidate: Settings) -> Differences:
     ours, theirs = _keys(baseline), _keys(candidate)
+    has_deepspeed = [any(key.startswith(_DEEPSPEED) for key in keys) for keys in (ours, theirs)]
     found: Differences = {}
     for key in ours | theirs:
         if ours.get(key) == theirs.get(key) or _TRANSLATED.fullmatch(key):
             continue
         if key.startswith(f"env.{ARGUMENT_VARIABLES}"):  # a credential that was moved out of the arguments
             found["recipe.args"] = ours["recipe.args"], theirs["recipe.args"]
+        elif key.startswith(_DEEPSPEED) and has_deepspeed[0] != has_deepspeed[1]:  # its dozens of keys are one change
+            found[_DEEPSPEED] = has_deepspeed[0], has_deepspeed[1]
         else:
             found[key] = (HIDDEN, HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
     return found

@@ -188,7 +188,8 @@ class Facts(Observer):
 
     def training_ended(self) -> None:
         seen, draws = self.seen, self.draws
-        libraries = {name: sys.modules[name] for name in _LIBRARIES if hasattr(sys.modules.get(name), "__version__")}
+        names = (*_LIBRARIES, "deepspeed") if seen.zero else _LIBRARIES  # which accelerate imports in any run
+        libraries = {name: sys.modules[name] for name in names if hasattr(sys.modules.get(name), "__version__")}
         seen.versions = {"python": platform.python_version()}
         seen.versions |= {name: str(library.__version__) for name, library in libraries.items()}
         seen.paths = {"python": sys.executable} | {name: library.__path__[0] for name, library in libraries.items()}
