@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks.memory.cases import LARGE, PIPELINES, SMALL
+from benchmarks.memory.cases import LARGE, PIPELINES, SMALL, ZERO
 from benchmarks.memory.real import measure_small
 from orchestrator import paths
 
@@ -38,7 +38,7 @@ def _seconds(arguments: str) -> float:
 
 
 def main() -> None:
-    found = measure_small([*SMALL, *PIPELINES], sys.argv[1:] or ["device=cpu"])
+    found = measure_small([*SMALL, *PIPELINES, *ZERO], sys.argv[1:] or ["device=cpu"])
     found |= {f"Llama-3-8B, {length}, {options}": _measure_large(length, options) for length, options in LARGE}
     print("\n| configuration | estimate, MiB | measured, MiB | error |\n|---|---|---|---|")
     for name, (estimate, peak) in found.items():

@@ -39,6 +39,7 @@ _OPTIONS = {
     "checkpointed": "train.activation_checkpointing=true",
     "eager": "model.attention=eager",
     "sgd": "train.optimizer=sgd",
+    **{f"zero {stage}": f"parallelism.zero={stage} parallelism.dp_shard=2" for stage in (1, 2, 3)},
 }
 # A size, a family, the length of a row, and options.
 SMALL = [
@@ -80,6 +81,16 @@ SMALL = [
     ("wide", "mixtral", 32, "fsdp", "ep"),
     ("wide", "qwen3_moe", 32, "fsdp 4"),
     ("wide", "deepseek_v3", 32, "tp"),
+]
+ZERO = [
+    ("narrow", "llama", 512, "zero 1"),
+    ("narrow", "qwen3", 512, "zero 3", "bf16"),
+    ("wide", "llama", 32, "zero 1", "accumulated"),
+    ("wide", "llama", 32, "zero 1", "bf16"),
+    ("wide", "llama", 32, "zero 2"),
+    ("wide", "tied llama", 256, "zero 2", "bf16", "accumulated"),
+    ("wide", "llama", 32, "zero 3"),
+    ("wide", "llama", 256, "zero 3", "bf16", "checkpointed"),
 ]
 PIPELINES = [
     ("narrow", "llama", 256, "pp"),

@@ -14,6 +14,7 @@ from orchestrator.memory.launched import Setup, estimate_launched
 from orchestrator.memory.operations import Compute
 from orchestrator.memory.pipeline import Pipeline, estimate_pipeline
 from orchestrator.memory.shape import Shape
+from orchestrator.memory.zero import estimate_zero
 from orchestrator.plan.layout import reshards
 from orchestrator.plan.spec import RunSpec
 
@@ -54,6 +55,8 @@ def _setup(spec: RunSpec, shape: Shape) -> Setup:
     trainer, policy, units = side.recipe.name == "trainer", side.fsdp.mixed_precision, _fsdp_units(side)
     gathered = (policy.param or train.precision) if spec.accelerate_fsdp else side.model.dtype
     shards = 1 if side.fsdp.sharding == "none" else layout.dp_shard * layout.cp
+    if layout.zero:
+        gathered = train.precision
     sharing = layout.world_size // (layout.data_ranks * layout.cp)
     compute = Compute(
         rows=side.micro_batch,
@@ -98,6 +101,8 @@ def estimate_run(spec: RunSpec) -> Estimate:
     if (layout := side.parallelism).pp > 1:
         pipeline = Pipeline(layout.pp, layout.stages, layout.pp_schedule, side.train.grad_accum)
         return _estimate_pipeline(shape, _setup(spec, shape), pipeline)
+    if side.parallelism.zero:
+        return estimate_zero(shape, _setup(spec, shape), side.parallelism.zero)
     return _estimate(shape, _setup(spec, shape))
 
 
@@ -131,6 +136,7 @@ def host_memory(spec: RunSpec) -> int:
     else:
         if spec.device == "cuda":
             tensors = 0
-        if spec.model.folder is None or spec.side.fsdp.version == 1:  # each rank builds the whole model first
+        loads_whole = spec.side.fsdp.version == 1 or spec.side.parallelism.zero in (1, 2)
+        if spec.model.folder is None or loads_whole:  # each rank builds the whole model first
             tensors = max(tensors, _weight_bytes(spec))
     return spec.world_size * (tensors + _PROCESS[spec.device])
