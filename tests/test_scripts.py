@@ -232,7 +232,7 @@ def test_what_a_script_cannot_honour_is_refused(overrides, message):
 @pytest.mark.parametrize(
     ("text", "extra", "message"),
     [
-        ("distributed_type: DEEPSPEED\nnum_processes: 2", [], "cannot observe"),
+        ("distributed_type: MEGATRON_LM\nnum_processes: 2", [], "cannot observe"),
         ("distributed_type: FSDP", [], "num_processes"),
         ("num_processes: 2", [], "no distributed_type"),
         ("distributed_type: [", [], "not valid YAML"),

@@ -12,12 +12,13 @@ from benchmarks.faults.cases import Case, fault_cases, long_correct_cases, recip
 from benchmarks.faults.pipeline_cases import pipeline_cases, pipeline_fault_cases
 from benchmarks.faults.score import Outcome, twinrun_outcomes, usual_outcomes
 from benchmarks.faults.script_cases import script_cases
+from benchmarks.faults.zero_cases import zero_cases, zero_fault_cases
 from benchmarks.pairs import launch_pairs
 from orchestrator.config.overrides import format_override
 from orchestrator.engine.result import Result
 from orchestrator.store import output
 
-PARTS = ("faults", "late", "recipes", "scripts", "pipeline-faults", "pipelines")
+PARTS = ("faults", "late", "recipes", "scripts", "pipeline-faults", "pipelines", "zero-faults", "zero")
 DEFAULT, WITHOUT_CONTROLS = "twinrun", "twinrun, controls off"
 _CONTROLS_OFF = ("controls.fp32=false", "controls.rewind=false")
 _OUTPUT_DIR = "output_dir="
@@ -30,11 +31,15 @@ def _launches(options: argparse.Namespace) -> Iterator[tuple[str, list[Case]]]:
         yield "faults", list(fault_cases(first, late=False))
     if "late" in options.only:
         yield "late", [*fault_cases(first, late=True), *long_correct_cases(first)]
+    if "zero-faults" in options.only:
+        yield "zero-faults", list(zero_fault_cases(first))
     if "pipeline-faults" in options.only:
         yield "pipeline-faults", list(pipeline_fault_cases(first))
     for seed in options.seeds:
         if "pipelines" in options.only:
             yield f"pipelines-{seed}", list(pipeline_cases(seed))
+        if "zero" in options.only:
+            yield f"zero-{seed}", list(zero_cases(seed))
         if "recipes" in options.only:
             yield f"recipes-{seed}", list(recipe_cases(seed))
         if "scripts" in options.only:

@@ -160,7 +160,7 @@ _SMOLLM_LAYOUTS = (
 )
 
 
-def _case(label: str, precision: str, seed: int, overrides: tuple[str, ...], fault: Fault | None = None) -> Case:
+def seeded_case(label: str, precision: str, seed: int, overrides: tuple[str, ...], fault: Fault | None = None) -> Case:
     return Case(label, precision, (*overrides, *PRECISIONS[precision], f"train.seed={seed}"), fault)
 
 
@@ -168,25 +168,25 @@ def fault_cases(seed: int, *, late: bool) -> Iterator[Case]:
     for fault in FAULTS:
         if (fault.step >= _LATE_FROM) == late:
             for precision in fault.precisions:
-                yield _case(fault.name, precision, seed, tuple(fault.overrides), fault)
+                yield seeded_case(fault.name, precision, seed, tuple(fault.overrides), fault)
 
 
 def long_correct_cases(seed: int) -> Iterator[Case]:
     """The late faults' pairs without a fault, whose baselines they share."""
     for precision in ("fp32", "bf16"):
-        yield _case(f"llama steps=150 {seed}", precision, seed, STEPS_150)
+        yield seeded_case(f"llama steps=150 {seed}", precision, seed, STEPS_150)
 
 
 def recipe_cases(seed: int) -> Iterator[Case]:
     training = TRAINING[seed % len(TRAINING)]
     for precision, model, layout in itertools.product(("fp32", "bf16"), ARCHITECTURES, LAYOUTS):
         overrides = *ARCHITECTURES[model], *LAYOUTS[layout], *training
-        yield _case(f"{model} {layout} {seed}", precision, seed, overrides)
+        yield seeded_case(f"{model} {layout} {seed}", precision, seed, overrides)
     for scaling in ("tensorwise", "rowwise"):
         overrides = f"candidate.parallelism.fp8_scaling={scaling}", *training
-        yield _case(f"llama {scaling} {seed}", "fp8", seed, overrides)
+        yield seeded_case(f"llama {scaling} {seed}", "fp8", seed, overrides)
 
 
 def smollm_cases(seed: int) -> Iterator[Case]:
     for precision, layout in _SMOLLM_LAYOUTS:
-        yield _case(f"smollm {layout}", precision, seed, (*_SMOLLM, f"candidate.parallelism.{layout}"))
+        yield seeded_case(f"smollm {layout}", precision, seed, (*_SMOLLM, f"candidate.parallelism.{layout}"))

@@ -461,6 +461,10 @@ def _planted(plant: Callable[[Any], None], build: Callable[..., Trainer], *args:
     return trainer
 
 
-if __name__ == "__main__":
+def main() -> None:
     around(recipe, "build_trainer", functools.partial(_planted, PLANTED[sys.argv.pop()]))
     recipe.main()
+
+
+if __name__ == "__main__":
+    main()

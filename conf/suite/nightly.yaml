@@ -19,6 +19,10 @@ experiments:
     grid:
       candidate.parallelism.pp_schedule: [gpipe, 1f1b, interleaved_1f1b]
       candidate.parallelism.dp_shard: [1, 2]
+  - experiment: zero_equivalence
+    grid:
+      candidate.parallelism.zero: [1, 2, 3]
+      train.precision: [fp32, bf16]
   - hsdp_equivalence
   - ep_equivalence
   - parallelism_grid

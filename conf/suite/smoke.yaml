@@ -8,6 +8,9 @@ experiments:
   - tp_equivalence
   - ep_equivalence
   - pp_equivalence
+  - experiment: zero_equivalence
+    overrides:
+      candidate.parallelism.zero: 2
   - grad_accum_equivalence
   - activation_checkpointing
   - fp8_equivalence

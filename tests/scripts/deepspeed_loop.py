@@ -65,7 +65,10 @@ def build_engine(model):
         del config["gradient_clipping"]
     groups = parameter_groups(model)
     given = {"model_parameters": groups} if "optimizer" in config else {"optimizer": torch.optim.AdamW(groups)}
-    return deepspeed.initialize(model=model, config=config, **given)[0].eval()  # as from_pretrained leaves a model
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has slow kernels for any processor
+    engine = deepspeed.initialize(model=model, config=config, **given)[0]
+    engine.eval()  # as from_pretrained leaves a model
+    return engine
 
 
 def resumed(engine):
