@@ -7,13 +7,15 @@ import pytest
 
 from benchmarks.faults.zero_cases import ZERO_FAULTS
 from benchmarks.pairs import launch_pairs
-from orchestrator.config.overrides import format_value
+from orchestrator.config.catalog import Catalog
+from orchestrator.config.overrides import format_value, parse_overrides
+from orchestrator.config.suite import build_suite
 from orchestrator.errors import UsageError
 from orchestrator.memory.footprint import estimate_run
 from orchestrator.plan.accelerate_config import accelerate_config
 from orchestrator.plan.zero import deepspeed_file, lacks_deepspeed
 from tests.selection import selected_cases
-from tests.support import SCRIPTS, plan_for, setting
+from tests.support import LAPTOP, SCRIPTS, plan_for, plan_on, setting
 from tests.test_scripts import all_said
 
 LOOP = "+experiment=script", setting("recipe.path", SCRIPTS / "deepspeed_loop.py")
@@ -111,6 +113,16 @@ def test_an_environment_without_deepspeed_is_named():
     others = {name: place for name, place in spec.interpreter.packages.items() if name != "deepspeed"}
     without = dataclasses.replace(spec, interpreter=dataclasses.replace(spec.interpreter, packages=others))
     assert (list(lacks_deepspeed(spec)), "not installed" in next(lacks_deepspeed(without))) == ([], True)
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("smoke", "skipped"), ("own", "error")])
+def test_only_an_optional_entry_of_a_suite_may_lack_deepspeed(name, verdict, tmp_path, monkeypatch):
+    (tmp_path / "suite").mkdir()
+    (tmp_path / "suite" / "own.yaml").write_text("experiments: [fsdp_equivalence, zero_equivalence]")
+    monkeypatch.setattr("orchestrator.plan.zero._OLDEST", (99, 0))
+    request = build_suite(parse_overrides([f"+suite={name}"], multirun=False), Catalog(tmp_path))
+    points = plan_on(LAPTOP, request, fetch_weights=False).points
+    assert {point.verdict for point in points if point.group == "zero_equivalence"} == {verdict}
 
 
 def own_config(folder, section, deepspeed=None, precision="no"):

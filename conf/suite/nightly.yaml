@@ -20,6 +20,7 @@ experiments:
       candidate.parallelism.pp_schedule: [gpipe, 1f1b, interleaved_1f1b]
       candidate.parallelism.dp_shard: [1, 2]
   - experiment: zero_equivalence
+    optional: true  # DeepSpeed is an extra
     grid:
       candidate.parallelism.zero: [1, 2, 3]
       train.precision: [fp32, bf16]

@@ -9,6 +9,7 @@ experiments:
   - ep_equivalence
   - pp_equivalence
   - experiment: zero_equivalence
+    optional: true  # DeepSpeed is an extra
     overrides:
       candidate.parallelism.zero: 2
   - grad_accum_equivalence

@@ -236,6 +236,7 @@ class Point:
     stated: tuple[frozenset[str], ...]  # for each side, the keys that the user set, with those of `estimate`
     overrides: tuple[str, ...]  # the command line that runs this point alone
     group: str = ""  # its entry in a suite
+    optional: bool = False  # whether that entry may be skipped whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,9 +36,10 @@ def _grid(given: Any) -> list[Override]:
     return [Override(key, tuple(values)) for key, values in axes.items()]
 
 
-def _entry(entry: Any) -> tuple[str, list[Override]]:
+def _entry(entry: Any) -> tuple[str, list[Override], bool]:
+    """Its name, its overrides, and whether it is optional."""
     fields = {"experiment": entry} if isinstance(entry, str) else entry
-    fields = _known_keys(fields, ("name", "experiment", "overrides", "grid", "known_failure"))
+    fields = _known_keys(fields, ("name", "experiment", "overrides", "grid", "known_failure", "optional"))
     own = [*_overrides(fields.get("overrides", [])), *_grid(fields.get("grid", {}))]
     for override in own:
         if override.key.partition(".")[0] in LAUNCH_KEYS:
@@ -48,8 +49,10 @@ def _entry(entry: Any) -> tuple[str, list[Override]]:
         own += _overrides({"known_failure": known if isinstance(known, dict) else {"reason": known}})
     if not (name := fields.get("name") or fields.get("experiment")):
         raise UsageError("It needs an experiment or a name.")
+    if not isinstance(optional := fields.get("optional", False), bool):
+        raise UsageError("optional should be true or false.")
     chosen = [Override("experiment", (fields["experiment"],))] if "experiment" in fields else []
-    return str(name), [*chosen, *own]
+    return str(name), [*chosen, *own], optional
 
 
 def _requests(suite: dict[str, Any], given: Sequence[Override], catalog: Catalog) -> dict[str, Request]:
@@ -60,10 +63,12 @@ def _requests(suite: dict[str, Any], given: Sequence[Override], catalog: Catalog
         raise UsageError("It lists no experiments.")
     for number, entry in enumerate(fields["experiments"], start=1):
         try:
-            name, own = _entry(entry)
+            name, own, optional = _entry(entry)
             if name in found:
                 raise UsageError(f"Another is called {name} too. Give it a name of its own.")
-            found[name] = build_request([*shared, *own, *given], catalog)
+            request = build_request([*shared, *own, *given], catalog)
+            points = (dataclasses.replace(point, group=name, optional=optional) for point in request.points)
+            found[name] = dataclasses.replace(request, points=tuple(points))
         except UsageError as error:
             raise UsageError(f"entry {number}: {error}") from None
     return found
@@ -79,9 +84,7 @@ def build_suite(overrides: Sequence[Override], catalog: Catalog) -> Request:
         requests = _requests(suite, [override for override in overrides if override.key != "suite"], catalog)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    points = tuple(
-        dataclasses.replace(point, group=name) for name, request in requests.items() for point in request.points
-    )
+    points = tuple(point for request in requests.values() for point in request.points)
     config = points[0].config
     for key in LAUNCH_SETTINGS:
         if any(getattr(request.config, key) != getattr(config, key) for request in requests.values()):

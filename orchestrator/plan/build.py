@@ -217,9 +217,10 @@ def build_plan(request: Request, placement: Placement, *, fetch_weights: bool) -
     points = tuple(planner.plan(point) for point in request.points)
     # A point of a grid may not exist. A suite's entry with no point that does would be a test lost in silence.
     tested = {"", *(point.group for point in points if isinstance(point, Pair))}
+    excused = tested | {point.group for point in request.points if point.optional}
     points = tuple(
         dataclasses.replace(point, verdict="error")
-        if isinstance(point, Refused) and point.group not in tested
+        if isinstance(point, Refused) and point.group not in excused
         else point
         for point in points
     )
