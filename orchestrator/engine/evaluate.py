@@ -84,22 +84,29 @@ def _complete(
 
 
 def evaluate(
-    points: Sequence[Point], folder: Path | None = None, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOOKS
+    points: Sequence[Point],
+    folder: Path | None = None,
+    *,
+    progress: Progress = _SILENT,
+    hooks: Hooks = _NO_HOOKS,
+    launcher: Launcher | None = None,
 ) -> Result | None:
     """The judgement of each point, in order; None if the launcher detached, and left the rest to `finish`.
 
     The keys of a whole launch, such as `launcher` and `cache`, are those of the first point. Calls with different
-    points need different folders, and share runs through the cache.
+    points need different folders, and share runs through the cache. They may also share a `launcher`, which then
+    keeps its servers warm until the caller closes it.
     """
     began, config = time.monotonic(), points[0].config
-    launcher = launcher_for(config.launcher)
+    own_launcher = contextlib.ExitStack()
+    launcher = launcher or own_launcher.enter_context(contextlib.closing(launcher_for(config.launcher)))
     request = Request(name="run", points=tuple(points), document={})
     plan = hooks.amend(build_plan(request, launcher, fetch_weights=True))
     launcher.check(plan)
     with hooks.folder(plan, folder) as folder:
         fingerprints = Keys(launcher.hardware or _UNKNOWN_HARDWARE)
         keys = {run.folder: fingerprints.key(run.spec) for run in plan.all_runs}
-        with output.claim(folder, _identity(plan, keys)), contextlib.closing(launcher):
+        with output.claim(folder, _identity(plan, keys)), own_launcher:
             adopted = _take_over(plan, folder, launcher)
             if not adopted:
                 hooks.write(plan, folder)

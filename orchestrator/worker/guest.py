@@ -7,16 +7,22 @@ from typing import NoReturn
 
 
 def serve_launcher(descriptor: int) -> NoReturn:
-    """Receives an object, and then answers each call of one of its methods with a value or an exception."""
+    """Receives an object, and then answers each call of one of its methods with a value or an exception.
+
+    A later launch sends an object of its own, which takes the first one's place.
+    """
     try:
         gc.freeze()
         gc.enable()
         launcher = Connection(descriptor)
-        servant = launcher.recv()
-        servant.prepare()
         answer: tuple[object, Exception | None]
         while True:
-            method, arguments = launcher.recv()
+            message = launcher.recv()
+            if not isinstance(message, tuple):
+                servant = message
+                servant.prepare()
+                continue
+            method, arguments = message
             try:
                 answer = getattr(servant, method)(*arguments), None
             except Exception as error:
