@@ -28,6 +28,7 @@ _COMMANDS = {
     "plan": "show what would run and write its config files; start nothing",
     "compare": "BASELINE... CANDIDATE: judge two run folders, or loss logs",
     "bisect": "find the commit or the release at which a pair goes wrong",
+    "shrink": "DIR: cut a failing pair down, and write a repro of it",
     "estimate": "estimate the memory for each device, or find the layouts that fit",
     "status": "DIR: show the state of an earlier launch",
     "collect": "DIR: finish an earlier launch, and judge it",
@@ -76,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own experiment/NAME.yaml or suite/"
     )
+    parser.add_argument("--pair", metavar="NAME", help="for `shrink`: the pair, if several failed")
     parser.add_argument(
         "--column", action="append", default=[], metavar="NAME", help="for `compare`: the loss's column"
     )
@@ -137,6 +139,16 @@ def _run_on_folder(command: str, words: list[str]) -> int:
     return _show(collect.collect(folder, console), console)
 
 
+def _shrink(words: list[str], pair: str | None) -> int:
+    from orchestrator.commands.shrink.command import shrink
+    from orchestrator.config.composer import HydraComposer
+    from orchestrator.report.console import make_console
+
+    if not words or not _is_path(words[0]):
+        raise UsageError("`shrink` takes a folder first: the output_dir of a launch that failed.")
+    return 0 if shrink(Path(words[0]).expanduser(), pair, words[1:], HydraComposer(), make_console()) else NO_VERDICT
+
+
 def _program(config_dir: Path | None) -> tuple[str, ...]:
     """How a command line that repeats a part of this launch starts."""
     program = ("python", sys.argv[0]) if Path(sys.argv[0]).name == "launch.py" else ("twinrun",)
@@ -148,9 +160,13 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
     command, words = _split_command(options.words)
     if command != "bisect" and any(getattr(options, name) for name in _BISECT_FLAGS):
         raise UsageError("--repo, --package, --good, --bad and --baseline-only are for `bisect`.")
+    if options.pair is not None and command != "shrink":
+        raise UsageError("--pair is for `shrink`.")
     # Imported here, so that --help answers at once.
     if command in ("status", "collect", "cancel"):
         return _run_on_folder(command, words)
+    if command == "shrink":
+        return _shrink(words, options.pair)
     from orchestrator.commands.plan import plan_only
     from orchestrator.commands.run import launch
     from orchestrator.config.catalog import Catalog

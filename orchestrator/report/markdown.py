@@ -18,7 +18,7 @@ def _text(text: str, *, whole: bool = False) -> str:
     return re.sub(r"[@#]|:(?=//)", "\\g<0>&#8288;", escaped).replace("#&#8288;", "&#35;&#8288;")
 
 
-def _code(command: str) -> str:
+def code_block(command: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
     return f"{fence}sh\n{command}\n{fence}"
 
@@ -39,9 +39,9 @@ def _blocks(document: Document) -> Iterator[str]:
     for pair, others in words.leads(document)[:_MOST_DETAILED]:
         yield f"**{_verdict(words.state(pair))}: {_text(pair['name'])}.** {_reason(pair, pair['reason'])}"
         yield "\n".join(f"- {_text(line)}" for line in (*words.explanation(pair), others) if line)
-        yield _code(pair["command"]) if "command" in pair else ""
+        yield code_block(pair["command"]) if "command" in pair else ""
         if commands := words.bisect_commands(pair):
-            yield from (words.TO_BISECT, _code("\n".join(commands)))
+            yield from (words.TO_BISECT, code_block("\n".join(commands)))
     yield "\n".join(f"- {_text(line)}" for line in words.cause_lines(document)[:_MOST_DETAILED])
     yield _text(words.common_line(document) or "")
     yield _text(words.unproven_line(document) or "", whole=True)

@@ -16,6 +16,7 @@ RESULT = "result.json"
 REPORT, JUNIT, SUMMARY = "report.html", "junit.xml", "summary.md"
 BISECTION = "bisect.json"
 OUTPUTS = Path("outputs")
+SHRUNK = "shrink.json"
 CONFIG = "config.yaml"
 RUNS = "runs"
 _PLANNED = (files.SPEC, files.ACCELERATE_CONFIG, files.DEEPSPEED_CONFIG, files.COMMAND, files.DOCUMENTS)
