@@ -12,7 +12,7 @@ from orchestrator.launchers.faults import find_fault, kernel_kills
 from orchestrator.launchers.gates import Gates
 from orchestrator.launchers.local.resources import Grant, Resources
 from orchestrator.launchers.local.starter import Processes, Starter
-from orchestrator.launchers.local.warm import WarmRun
+from orchestrator.launchers.warm import WarmRun
 from orchestrator.launchers.watch import Watch
 from orchestrator.plan.command import run_variables
 from orchestrator.plan.machine import Machine

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from orchestrator.launchers.local.warm import ForkServer, WarmRequest, WarmRun
+from orchestrator.launchers.warm import ForkServer, WarmRequest, WarmRun
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.spec import RunSpec
 
