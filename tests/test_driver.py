@@ -25,7 +25,8 @@ SUCCEEDS = "PENDING", "RUNNING", "COMPLETED"
 class FakeSlurm:
     """Each submission meets the next fate: an error, or the states that its job shows in turn, the last for good.
 
-    A state in lower case is shown by the accounts only. A completed job has written its runs' endings.
+    A state in lower case is shown by the accounts only. A completed job has written its runs' endings, and a
+    completing one its first run's.
     """
 
     def __init__(self, output, fates):
@@ -37,9 +38,12 @@ class FakeSlurm:
         for script, states in self.jobs.values():
             if states[1:]:
                 states.pop(0)
+            (names,) = json.loads(script.with_suffix(".json").read_text())
             if states[0].upper() == "COMPLETED":
-                for (name,) in json.loads(script.with_suffix(".json").read_text()):
+                for name in names:
                     job_files.write_ending(self.output / name, job_files.Ending(None))
+            elif states[0] == "COMPLETING":
+                job_files.write_ending(self.output / names[0], job_files.Ending(None))
 
     def submit(self, script):
         self.calls["sbatch"] += 1
@@ -72,14 +76,15 @@ class FakeSlurm:
 class Launch:
     """Of a baseline alone, or with `runs=3` also of a candidate that saves and resumes. Each run has a job."""
 
-    def __init__(self, output, monkeypatch, *overrides, runs=1):
+    def __init__(self, output, monkeypatch, *overrides, runs=1, only_baseline=False):
         pair = "recipe=loop", "model=mlp", "candidate.checkpoint.at=[1]", "checks.level=exact"
         self.plan = plan_for(*pair, "launcher=slurm", *overrides)
         self.output, self.monkeypatch, self.faults, self.said = output, monkeypatch, [], []
-        self.jobs = [Job(run, output / run.folder, {}) for run in self.plan.runs[:runs]]
+        chosen = [run for run in self.plan.runs if "baseline" in run.name] if only_baseline else self.plan.runs[:runs]
+        self.jobs = [Job(run, output / run.folder, {}) for run in chosen]
         for run in self.plan.runs:
             write_run(run, output)
-        save_plan(output, self.plan, {run.folder: "key" for run in self.plan.runs})
+        save_plan(output, self.plan, {run.folder: "key" for run in self.plan.all_runs})
         batches = group([job.run for job in self.jobs], self.plan.launcher, array_limit=1)
         for batch in batches:
             files.write_json(output / f"slurm/{batch.name}.json", batch.jobs)
@@ -145,6 +150,18 @@ def test_a_run_whose_predecessor_failed_is_not_submitted(launch):
     assert (sorted(map(str, kinds)), submissions) == (["None", "not_started", "timeout"], 2)
 
 
+def test_noise_runs_that_find_no_time_left_in_the_baselines_job_get_jobs_of_their_own(launch):
+    noisy = launch("checks.level=rounding", "checks.noise.runs=1", only_baseline=True)
+    fates = ("RUNNING", "COMPLETING", "TIMEOUT"), SUCCEEDS, ("RUNNING", "TIMEOUT")
+    kinds, submissions = noisy.on(*fates).drive()
+    assert (sorted(map(str, kinds)), submissions) == (["None", "None", "timeout"], 3)
+
+
+def test_a_baseline_that_runs_out_of_time_takes_its_noise_runs_with_it(launch):
+    noisy = launch("checks.level=rounding", "checks.noise.runs=1", only_baseline=True)
+    assert noisy.on(("RUNNING", "TIMEOUT")).drive() == (["timeout"] * 3, 1)
+
+
 def test_a_full_queue_is_waited_out(launch):
     full = (SlurmError("QOSMaxSubmitJobPerUserLimit"),)
     assert launch(runs=2).on(("RUNNING",) * 3 + SUCCEEDS, full, SUCCEEDS).drive() == ([None, None], 3)
@@ -185,7 +202,8 @@ def test_a_damaged_ending_or_task_is_that_runs_fault(launch, capsys, text):
     first, second = (job.folder for job in damaged.jobs)
     (first / job_files.ENDING).write_text(text)
     (second / job_files.TASK).write_text(text)
-    Head(damaged.output, damaged.plan.launcher).run([damaged.jobs[1].run.folder])
+    name = damaged.jobs[1].run.folder
+    Head(damaged.output, damaged.plan.launcher, [name]).run(name)
     assert main(["status", str(damaged.output)]) == 4
     shown = capsys.readouterr().out
     assert "ending.json is damaged" in shown and "task.json is missing or damaged" in shown

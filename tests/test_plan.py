@@ -207,9 +207,11 @@ def test_plan_writes_batch_scripts_and_their_cost_with_no_slurm(tmp_path, capsys
     arguments = ["plan", "--config-dir", str(tmp_path), "launcher=site", "candidate.parallelism.cp=4"]
     assert main([*arguments, setting("output_dir", tmp_path / "out")]) == 0
     # (4 x 1 + 4) GPUs for 1.5 hours, and as much again for the pair with rewinds
-    assert "5 jobs in 2 scripts, at most 24 GPU-hours (12 of them for follow-ups" in capsys.readouterr().out
+    assert "2 jobs in 2 scripts, at most 24 GPU-hours (12 of them for follow-ups" in capsys.readouterr().out
     small, large = ((tmp_path / f"out/slurm/batch-{number}.sh").read_text().splitlines() for number in (1, 2))
-    assert {"#SBATCH --array=0-3", "#SBATCH --gpus-per-node=1", "#SBATCH --nodes=1"} <= set(small)
+    assert {"#SBATCH --gpus-per-node=1", "#SBATCH --nodes=1"} <= set(small)
+    ((first, *noise),) = json.loads((tmp_path / "out/slurm/batch-1.json").read_text())
+    assert (first, len(noise)) == ("runs/baseline", 3)
     assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=2", "#SBATCH --time=1:30:00", "#SBATCH --exclusive"} <= set(
         large
     )

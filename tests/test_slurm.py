@@ -20,6 +20,7 @@ SLURM = "launcher=slurm", "launcher.poll=1", "train.steps=2", "checks.level=appr
 TWO_NODES = "candidate.parallelism.dp_replicate=2", "launcher.ranks_per_node=1"
 TRIVIAL = setting("recipe.path", SCRIPTS / "trivial.py"), "cpu_bridge=false"
 HOOKS = setting("env.PYTHONPATH", SCRIPTS / "hooks")
+COLD = "launcher.start=cold"  # as GATE_EARLY needs
 # twinrun, in the belief that torch was built for CUDA.
 AS_IF_CUDA = (
     sys.executable,
@@ -168,11 +169,13 @@ def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(s
     ]
     entries = site.ledger()["entries"]
     assert [(len(entry["batch"]["jobs"]), entry["batch"]["shape"]["nodes"], entry["offers"]) for entry in entries] == [
-        (2, 1, 1),
         (1, 1, 1),
         (1, 1, 1),
         (1, 2, 1),
     ]
+    assert len(entries[0]["batch"]["jobs"][0]) == 3  # the baseline and its noise runs
+    steps = site.cluster.run("sacct", "-nP", "-j", entries[0]["job"], "-o", "JobID").split()
+    assert [step for step in steps if step.rpartition(".")[2].isdigit() and "." in step] == [f"{entries[0]['job']}.0"]
     assert site.later("status").code == 0
 
 
@@ -293,7 +296,7 @@ def test_runs_can_use_the_allocation_that_they_are_launched_in_and_leave_no_stra
 @on_accounted
 def test_a_requeue_a_preemption_and_a_lost_node_each_start_a_fresh_attempt(site):
     cluster = site.cluster
-    with site.started(*site.held, *TWO_NODES, "launcher.retries=3", "candidate.env.GATE_EARLY='1 3'"):
+    with site.started(*site.held, *TWO_NODES, "launcher.retries=3", COLD, "candidate.env.GATE_EARLY='1 3'"):
         site.waiting_ranks(2)
         cluster.run("scontrol", "requeue", site.candidate_job())
         site.waiting_ranks(4)
@@ -313,6 +316,7 @@ def test_a_job_that_is_not_requeued_is_submitted_again_but_not_for_ever(bare_sit
         *bare_site.held,
         *TWO_NODES,
         "candidate.env.GATE_EARLY='1 2'",
+        COLD,
         "launcher.retries=1",
         "launcher.sbatch={requeue:null,no-requeue:true}",
     ):
@@ -377,7 +381,7 @@ def test_a_killed_launcher_is_collected_and_nothing_is_submitted_twice(site):
 
 @on_accounted
 def test_ctrl_c_cancels_the_jobs_and_the_same_command_runs_what_is_missing(site):
-    pair = *site.held, "candidate.env.GATE_EARLY=1"
+    pair = *site.held, "candidate.env.GATE_EARLY=1", COLD
     with site.started(*pair) as launcher:
         site.waiting_ranks(1)
         wait_until((site.out / "runs/baseline/run.json").exists)

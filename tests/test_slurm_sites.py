@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.errors import UsageError
-from orchestrator.launchers.slurm import allocation, head, node, resources, submission
+from orchestrator.launchers.slurm import allocation, head, node, node_messages, resources, submission
 from orchestrator.launchers.slurm.ledger import slurm_of
 from orchestrator.launchers.slurm.scheduler_calls import Slurm
 from orchestrator.plan.inputs.interpreter import Interpreter
@@ -61,7 +61,7 @@ def test_a_node_takes_its_own_gpus_or_says_that_there_are_too_few():
     assert [node.own_gpus(2, visible) for visible in ("4,5,6,7", "GPU-a,GPU-b", None)] == ["4,5", "GPU-a,GPU-b", "0,1"]
     with pytest.raises(SystemExit) as stop:
         node.own_gpus(2, "3")
-    fault = node.refusal_in(f"0: {stop.value.code}\n{EXITED}")
+    fault = node_messages.refusal_in(f"0: {stop.value.code}\n{EXITED}")
     assert fault.kind == "job_failed" and "need 2 GPUs on each node, and SLURM gave the step 1" in fault.message
 
 

@@ -21,6 +21,7 @@ _KINDS: dict[FaultKind, re.Pattern[str]] = {
 }
 # What the other ranks report when one has gone.
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|DistNetworkError|DistStoreError")
+_NOT_TELLING = re.compile(r"srun: .*(task \d|Terminating|aborted)|twinrun-")
 
 
 def _kind(error: str) -> FaultKind:
@@ -97,5 +98,5 @@ def find_fault(folder: Path, world_size: int, exits: dict[int, int], *, killed_f
     if errors:
         return _raised(folder, *errors[0])
     log = Secrets().tail(folder / files.LAUNCHER_LOG).strip() or "no message"
-    telling = [line for line in log.splitlines() if not re.match(r"srun: .*(task \d|Terminating|aborted)", line)]
+    telling = [line for line in log.splitlines() if not _NOT_TELLING.match(line)]
     return Fault(_kind(log), f"the ranks could not be started: {(telling or [log])[-1]}", files.LAUNCHER_LOG)

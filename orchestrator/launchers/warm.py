@@ -17,7 +17,7 @@ import psutil
 
 from orchestrator import paths
 from orchestrator.launchers.reaper import kill_living, kill_tree, under_subreaper
-from orchestrator.plan.command import launch_arguments
+from orchestrator.plan.command import Placement, launch_arguments
 from orchestrator.record import files
 
 _GRACE = 0.3  # seconds for the other ranks to report, once one has failed
@@ -42,6 +42,7 @@ class WarmRequest:
     folder: Path  # that gets what the run writes
     port: int
     working_folder: str | None = None
+    placement: Placement | None = None
 
 
 class ForkServer:
@@ -93,7 +94,8 @@ class ForkServer:
         first, variables = self.first_request.variables, self._inherited | asked.variables
         request = {
             "id": len(self._runs),
-            "launch": launch_arguments(asked.planned_in, asked.port, asked.folder),
+            "launch": launch_arguments(asked.planned_in, asked.port, asked.folder, asked.placement),
+            "node": asked.placement.node if asked.placement else None,
             "port": asked.port,
             "spec": str(asked.planned_in / files.SPEC),
             "folder": str(asked.folder),
@@ -166,7 +168,7 @@ class WarmRun:
     def _abandon(self, reason: str) -> None:
         self._fails_at = 0.0
         with contextlib.suppress(OSError):
-            (self._folder / files.LAUNCHER_LOG).write_text(reason, encoding="utf-8")
+            (self._folder / files.LAUNCHER_LOG).write_text(f"{reason}\n", encoding="utf-8")
 
     def forked(self, pids: list[int], error: str | None) -> None:
         self.pids = pids

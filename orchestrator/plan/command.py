@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator import paths
@@ -59,8 +60,19 @@ def accelerate_launch(spec: RunSpec) -> list[str]:
     return [spec.interpreter.executable, "-P", "-m", "accelerate.commands.launch"]
 
 
-def launch_arguments(folder: Path, port: int, write_in: Path | None = None) -> list[str]:
+@dataclass(frozen=True)
+class Placement:
+    """Of a node, in a run that has several."""
+
+    node: int
+    first_host: str
+
+
+def launch_arguments(
+    folder: Path, port: int, write_in: Path | None = None, placed: Placement | None = None
+) -> list[str]:
     return [
+        *(("--machine_rank", str(placed.node), "--main_process_ip", placed.first_host) if placed else ()),
         *("--config_file", str(folder / files.ACCELERATE_CONFIG)),
         *("--main_process_port", str(port)),
         *(str(paths.WORKER_ENTRY), str(folder / files.SPEC), str(write_in or folder)),

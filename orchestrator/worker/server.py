@@ -110,12 +110,11 @@ def _host_store(listener: socket.socket) -> Any:
     so no rank has to wait and try again."""
     import torch.distributed
 
-    host, port = listener.getsockname()
     if os.environ.get("RANK") != "0":
         return listener.close()
     return torch.distributed.TCPStore(
-        host,
-        port,
+        os.environ["MASTER_ADDR"],
+        listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
@@ -154,6 +153,17 @@ def _become_rank(
         os._exit(code)
 
 
+def _listen(request: dict[str, Any]) -> socket.socket:
+    """The socket of the rendezvous store. Only the first node of a run has one that listens."""
+    if request["node"] is None:
+        return socket.create_server(("127.0.0.1", request["port"]))
+    if request["node"] > 0:
+        return socket.socket()
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", request["port"]), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", request["port"]))
+
+
 def _start(request: dict[str, Any], inherited: list[int], *, cuda: bool) -> dict[str, Any]:
     from orchestrator.worker.patches.launch_environment import rank_environments
 
@@ -161,7 +171,7 @@ def _start(request: dict[str, Any], inherited: list[int], *, cuda: bool) -> dict
     try:
         find_environments = functools.partial(rank_environments, request["launch"])
         environments = in_child(find_environments) if cuda else find_environments()  # accelerate may ask the cards
-        with socket.create_server(("127.0.0.1", request["port"])) as listener:
+        with _listen(request) as listener:
             for environment in environments:
                 pids.append(os.fork() or _become_rank(environment, request, listener, inherited))
     except Exception:

@@ -41,7 +41,11 @@ def check_allocation(plan: Plan) -> None:
 
 def run_in_allocation(plan: Plan, jobs: list[Job], output: Path, listener: Listener) -> None:
     os.environ.update(secrets(plan))
-    head = Head(output, plan.launcher)
+    with contextlib.closing(Head(output, plan.launcher, [job.run.folder for job in jobs])) as head:
+        _run_in_turn(head, jobs, listener)
+
+
+def _run_in_turn(head: Head, jobs: list[Job], listener: Listener) -> None:
     faults: dict[str, Fault | None] = {}
     gates = Gates(jobs)
     for job in jobs:
@@ -52,7 +56,7 @@ def run_in_allocation(plan: Plan, jobs: list[Job], output: Path, listener: Liste
         else:
             listener.started(job, "srun")
             with contextlib.suppress(JobEnding):
-                head.run([job.run.folder])
+                head.run(job.run.folder)
             cancelled = job_files.Ending(Fault("cancelled", "SLURM cancelled its step", job_files.ATTEMPTS))
             ending = job_files.read_ending(job.folder) or cancelled
         gates.reached(job, step_reached(job.folder))

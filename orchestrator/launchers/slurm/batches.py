@@ -43,6 +43,18 @@ def _memory(runs: list[PlannedRun]) -> int:
     return max(memory_for(run.spec) for run in runs)
 
 
+def _jobs(runs: list[PlannedRun], launcher: LauncherConfig) -> list[list[PlannedRun]]:
+    """A baseline's noise runs follow it in its job, where they find the libraries imported and need not queue."""
+    jobs: dict[str, list[PlannedRun]] = {}
+    for run in runs:
+        job = jobs.get(run.folder.rpartition(f"/{files.NOISE}/")[0]) if run.spec.noise else None
+        if job and run.after in (None, *job) and _shape(run, launcher) == _shape(job[0], launcher):
+            job.append(run)
+        else:
+            jobs[run.folder] = [run]
+    return list(jobs.values())
+
+
 def group(runs: list[PlannedRun], launcher: LauncherConfig, array_limit: int, stem: str = "batch") -> list[Batch]:
     """A run that resumes another goes in a later batch, or later in the same job."""
     if launcher.pack:
@@ -50,17 +62,19 @@ def group(runs: list[PlannedRun], launcher: LauncherConfig, array_limit: int, st
         largest = JobShape(*(max(getattr(shape, field) for shape in shapes) for field in ("nodes", "ranks", "gpus")))
         return [Batch(f"{stem}-1", largest, [[run.folder for run in runs]], _memory(runs))]
 
-    def kind(run: PlannedRun) -> tuple[int, JobShape]:
-        return len(run.chain), _shape(run, launcher)
+    def kind(job: list[PlannedRun]) -> tuple[int, JobShape]:
+        return len(job[0].chain), _shape(job[0], launcher)
 
+    jobs = _jobs(runs, launcher)
     # Half the cap, so that one array can be queued while the one before it drains.
-    size = min(array_limit, launcher.max_jobs if len(runs) <= launcher.max_jobs else max(1, launcher.max_jobs // 2))
+    size = min(array_limit, launcher.max_jobs if len(jobs) <= launcher.max_jobs else max(1, launcher.max_jobs // 2))
     batches: list[Batch] = []
-    for (_, shape), alike in itertools.groupby(sorted(runs, key=kind), kind):
+    for (_, shape), alike in itertools.groupby(sorted(jobs, key=kind), kind):
         waiting = list(alike)
         for start in range(0, len(waiting), size):
             array = waiting[start : start + size]
-            batches.append(Batch(f"{stem}-{len(batches) + 1}", shape, [[run.folder] for run in array], _memory(array)))
+            folders = [[run.folder for run in job] for job in array]
+            batches.append(Batch(f"{stem}-{len(batches) + 1}", shape, folders, max(map(_memory, array))))
     return batches
 
 
@@ -126,8 +140,12 @@ def write_controller(output: Path, launcher: LauncherConfig) -> None:
 
 
 def gpu_hours(batches: list[Batch], launcher: LauncherConfig) -> float | None:
-    """The most that one attempt at every job can take; None if the jobs have no time limit."""
-    gpus = sum(batch.shape.nodes * batch.shape.gpus * len(batch.jobs) for batch in batches)
+    """The most that one attempt at every run can take; None if the jobs have no time limit."""
+    gpus = 0
+    for batch in batches:
+        # Unless they are packed, runs that find no time left in their job get jobs of their own.
+        jobs = len(batch.jobs) if launcher.pack else sum(map(len, batch.jobs))
+        gpus += batch.shape.nodes * batch.shape.gpus * jobs
     limit = hours(sbatch_options(launcher.sbatch).get("time", launcher.time))
     if not gpus:
         return 0.0

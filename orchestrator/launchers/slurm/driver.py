@@ -174,9 +174,15 @@ class Driver:
         if not names or self._waited(label) > patience:
             entry.closed.append(index)
             if names:
-                self._explain(entry, names, label, state)
+                self._explain(entry, index, names, label, state)
 
-    def _explain(self, entry: Entry, names: list[str], label: str, state: str | None) -> None:
+    def _enter_again(self, names: list[str], retries: int) -> None:
+        runs = [self._waiting[name].run for name in names]
+        for batch in batches.group(runs, self._settings, 1, f"retry-{len(self._ledger.entries)}"):
+            batches.write_batch(self._output, batch, self._settings, find_site(self._settings, self._slurm))
+            self._ledger.entries.append(Entry(batch, round=retries))
+
+    def _explain(self, entry: Entry, index: int, names: list[str], label: str, state: str | None) -> None:
         log = self._output / job_files.JOB_LOGS / f"{label}.log"
         text = tail(log).strip()
         state = state or next((found for words, found in _LAST_WORDS.items() if words in text), None)
@@ -190,11 +196,12 @@ class Driver:
         else:
             kind, what = "preempted", f"ended ({state or 'SLURM no longer knows it'}) with no result"
         if kind == "preempted" and entry.round < self._settings.retries:
-            runs = [self._waiting[name].run for name in names]
-            for batch in batches.group(runs, self._settings, 1, f"retry-{len(self._ledger.entries)}"):
-                batches.write_batch(self._output, batch, self._settings, find_site(self._settings, self._slurm))
-                self._ledger.entries.append(Entry(batch, round=entry.round + 1))
+            self._enter_again(names, entry.round + 1)
             self._listener.retrying(self._waiting[names[0]], Fault(kind, f"job {label} {what}"))
+            return
+        if kind == "timeout" and not self._settings.pack and entry.batch.jobs[index][0] not in names:
+            self._enter_again(names, entry.round)  # launcher.time is for one run, and the baseline has used it
+            self._listener.retrying(self._waiting[names[0]], Fault(kind, f"job {label} had no time left for it"))
             return
         for name in names:
             self._end([name], Fault(kind, f"job {label} {what}", os.path.relpath(log, self._output / name)))

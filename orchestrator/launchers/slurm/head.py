@@ -3,18 +3,17 @@
 It writes nothing for a run that SLURM itself stopped. The driver learns of that from the job's state.
 """
 
+import contextlib
 import os
 import re
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 from orchestrator.config.schema import LauncherConfig
 from orchestrator.launchers.faults import exits_in_log, find_fault
-from orchestrator.launchers.slurm import job_files
-from orchestrator.launchers.slurm.node import refusal_in
+from orchestrator.launchers.slurm import job_files, node_messages
+from orchestrator.launchers.slurm.step import Step
 from orchestrator.launchers.watch import Watch
 from orchestrator.plan.stored import load_plan
 from orchestrator.record import files
@@ -24,6 +23,7 @@ _STEP_CANCELLED = re.compile(r"\*\*\* (STEP|JOB) .* CANCELLED AT|[Nn]ode failure
 _SLURMS_OWN_REASON = re.compile(r"DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE)")
 _TASK_FAILED = re.compile(r"tasks? [\d,-]+: Exited with exit code")
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|exceeded memory limit", re.IGNORECASE)
+_POLL = 0.1
 _SETTLE = 1.0  # seconds for SLURM's own signal to arrive, if it was SLURM that ended the step
 
 
@@ -41,36 +41,36 @@ def stopped_by_slurm(log: str) -> bool:
     return cancelled is not None and (failed is None or cancelled.start() < failed.start())
 
 
-def _allocated_cpus() -> int:
-    """The fewest on any node of this job, from a list such as `8(x2),4`; 0 outside a job."""
-    return min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))), default=0)
-
-
-def _step_environment() -> dict[str, str]:
-    """This process's own, without the binding to CPUs of a step that it may be in."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("SLURM_CPU_BIND")}
+def _most_cpus(output: Path, folders: list[str]) -> int:
+    cpus = [0]
+    for name in folders:
+        with contextlib.suppress(BadRecord):  # that run will report it
+            cpus.append(job_files.read_task(output / name).cpus)
+    return max(cpus)
 
 
 class Head:
-    def __init__(self, output: Path, settings: LauncherConfig) -> None:
+    def __init__(self, output: Path, settings: LauncherConfig, folders: list[str]) -> None:
+        """`folders` are those of the runs to come. A step gets CPUs enough for any, so that all can share it."""
         self._output, self._settings = output, settings
+        self._cpus = _most_cpus(output, folders)
+        self._step: Step | None = None
 
-    def _srun(self, folder: Path, attempt: Path, task: job_files.Task) -> list[str]:
-        options = [f"--nodes={task.nodes}", f"--ntasks={task.nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1"]
-        cpus = task.cpus
-        if self._settings.in_allocation:
-            options.append("--overlap")  # the shell of `srun --pty` is a step too, and holds the whole allocation
-            cpus = min(cpus, _allocated_cpus() or cpus)
-        return [
-            *("srun", *options, f"--cpus-per-task={cpus}", "--export=ALL", *self._settings.srun_args),
-            *(sys.executable, str(self._output / job_files.CODE / "slurm_role.py"), "node"),
-            *(str(folder), str(attempt), str(self._settings.file_timeout)),
-        ]
+    def _step_for(self, task: job_files.Task) -> Step:
+        if self._step and not (self._step.can_go_on and self._step.nodes == task.nodes):
+            self.close()
+        self._step = self._step or Step(self._output, self._settings, nodes=task.nodes, cpus=self._cpus)
+        return self._step
+
+    def close(self, *, at_once: bool = False) -> None:
+        if self._step:
+            self._step.end(at_once=at_once)
+            self._step = None
 
     def _failure(self, attempt: Path, task: job_files.Task) -> Fault:
         time.sleep(_SETTLE)
         log = files.tail(attempt / files.LAUNCHER_LOG)
-        if refusal := refusal_in(log):
+        if refusal := node_messages.refusal_in(log):
             return refusal
         if _OUT_OF_MEMORY.search(log):
             return Fault(
@@ -78,28 +78,22 @@ class Head:
             )
         if stopped_by_slurm(log):
             raise JobEnding
-        return find_fault(attempt, task.world_size, exits_in_log(log), killed_for_memory=False)
+        exits = node_messages.exits_in(log) | exits_in_log(log)
+        return find_fault(attempt, task.world_size, exits, killed_for_memory=False)
 
     def _attempt(self, folder: Path, attempt: Path, task: job_files.Task) -> job_files.Ending:
         (attempt / files.LOGS).mkdir(parents=True)
         watch, fault = Watch(attempt, self._settings), None
-        with (attempt / files.LAUNCHER_LOG).open("ab") as log:
-            step = subprocess.Popen(
-                self._srun(folder, attempt, task),
-                env=_step_environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        step, succeeded = self._step_for(task), None
         try:
-            while step.poll() is None and not (fault := watch.overdue()):
-                time.sleep(0.2)
+            step.start(folder, attempt)
+            while (succeeded := step.succeeded()) is None and not (fault := watch.overdue()):
+                time.sleep(_POLL)
                 watch.look()
         finally:
-            step.terminate()
-            if not job_files.wait_for(lambda: step.poll() is not None, 60):
-                step.kill()
-        if fault is None and step.returncode:
+            if not succeeded:
+                self.close(at_once=True)
+        if succeeded is False:
             fault = self._failure(attempt, task)
         elif fault is None:
             visible = job_files.record_visible(folder)
@@ -126,17 +120,19 @@ class Head:
         message = f"it was interrupted {retries + 1} times, and launcher.retries={retries}"
         return job_files.write_ending(folder, job_files.Ending(Fault("preempted", message, job_files.ATTEMPTS)))
 
-    def run(self, folders: list[str]) -> None:
-        for name in folders:
-            # Decided before a requeue, or cancelled while this job waited.
-            if not (job_files.read_ending(self._output / name) or (self._output / job_files.CANCELLED).exists()):
-                self._run(self._output / name)
+    def run(self, name: str) -> None:
+        # Decided before a requeue, or cancelled while this job waited.
+        if not (job_files.read_ending(self._output / name) or (self._output / job_files.CANCELLED).exists()):
+            self._run(self._output / name)
 
 
 def run_head(output: Path, batch: str) -> int:
     tasks = files.read_json(output / job_files.HOME / f"{batch}.json")
+    folders = tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]
     try:
-        Head(output, load_plan(output)[0].launcher).run(tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
+        with contextlib.closing(Head(output, load_plan(output)[0].launcher, folders)) as head:
+            for name in folders:
+                head.run(name)
     except JobEnding:
         time.sleep(10)  # so that the job gets the state that SLURM is giving it
         return 1

@@ -40,6 +40,8 @@ class Task:
     fingerprints: list[tuple[str, bool, str]]  # a path, whether it is an installed tree, and its digest
     frozen: list[str]  # paths that the fingerprints leave out
     gpus: int = 0  # on each node
+    warm: bool = False
+    modules: list[str] = dataclasses.field(default_factory=list)  # for a fork server to import
 
 
 @dataclass(frozen=True)

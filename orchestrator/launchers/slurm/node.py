@@ -1,26 +1,28 @@
-"""One node of one attempt: plain `accelerate launch`, with this node's rank and the address that all agree on."""
+"""One node of a step. It starts its share of the ranks of each run that the head asks for, until a run fails."""
 
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.fingerprint import tree_identity
 from orchestrator.launchers.ports import free_port
 from orchestrator.launchers.reaper import reaped, under_subreaper
-from orchestrator.launchers.slurm import job_files
-from orchestrator.plan.command import inherited_environment, launch_arguments
+from orchestrator.launchers.servers import Servers
+from orchestrator.launchers.slurm import job_files, node_messages
+from orchestrator.launchers.warm import WarmRequest
+from orchestrator.plan.command import Placement, inherited_environment, launch_arguments
 from orchestrator.record import files
-from orchestrator.record.run import Fault, FaultKind
+from orchestrator.record.run import FaultKind
 from orchestrator.wording import plural
 
-_REFUSAL = "twinrun-refusal: "
 _LAST_WORDS = 2.0  # seconds for the other nodes to say how they failed, before srun stops them
+_POLL = 0.05
 
 
 def _changed(task: job_files.Task) -> str | None:
@@ -34,16 +36,7 @@ def _changed(task: job_files.Task) -> str | None:
 
 
 def _refuse(kind: FaultKind, message: str) -> NoReturn:
-    """Tells the head through srun's log, which a slow shared disk cannot hold back."""
-    sys.exit(f"{_REFUSAL}{json.dumps([kind, message])}")
-
-
-def refusal_in(log: str) -> Fault | None:
-    """Why a node did not start its ranks, if one says so in this log."""
-    if found := re.search(rf'{_REFUSAL}(\[".*"\])', log):
-        kind, message = json.loads(found[1])
-        return Fault(kind, message, files.LAUNCHER_LOG)
-    return None
+    sys.exit(node_messages.refusal(kind, message))
 
 
 def own_gpus(needed: int, visible: str | None) -> str:
@@ -60,29 +53,108 @@ def own_gpus(needed: int, visible: str | None) -> str:
     return ",".join(names[:needed])
 
 
-def run_node(folder: Path, attempt: Path, file_timeout: float) -> int:
-    meeting = attempt / "address.json"
-    job_files.wait_for(attempt.exists, file_timeout)
-    task, number = job_files.read_task(folder), int(os.environ["SLURM_PROCID"])
-    if path := _changed(task):
-        _refuse("changed", f"{path} has changed since the launch was submitted")
+def _secrets(task: job_files.Task) -> dict[str, str]:
     if missing := [name for name, holder in task.secrets.items() if holder not in os.environ]:
         sys.exit(f"env.{missing[0]} is a secret, and was not stored. Run the launch's own command again.")
-    secrets = {name: os.environ[holder] for name, holder in task.secrets.items()}
-    environment = inherited_environment() | task.variables | secrets
-    if task.gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = own_gpus(task.gpus, environment.get("CUDA_VISIBLE_DEVICES"))
-    if number == 0:
-        files.write_json(meeting, [socket.gethostname(), free_port(set())])
-    if not job_files.wait_for(meeting.exists, file_timeout + 120):
-        sys.exit(f"The first node's address did not appear in {meeting}.")
-    host, port = files.read_json(meeting)
-    placed = ["--machine_rank", str(number), "--main_process_ip", host] if task.nodes > 1 else []
+    return {name: os.environ[holder] for name, holder in task.secrets.items()}
+
+
+def _start_cold(task: job_files.Task, request: WarmRequest) -> bool:
+    """Plain `accelerate launch`. Returns whether it succeeded."""
+    arguments = launch_arguments(request.planned_in, request.port, request.folder, request.placement)
     with reaped() as mark:
-        code = subprocess.call(
-            under_subreaper([*task.command, *placed, *launch_arguments(folder, port, attempt)]),
-            env=environment | mark,
+        environment = inherited_environment() | request.variables | request.late_variables | mark
+        return not subprocess.call(
+            under_subreaper([*task.command, *arguments]),
+            env=environment,
             cwd=task.working_folder,
+            stdin=subprocess.DEVNULL,
         )
-    time.sleep(_LAST_WORDS if code and task.nodes > 1 else 0)
-    return 1 if code else 0
+
+
+class _Node:
+    def __init__(self, environment: dict[str, str], file_timeout: float) -> None:
+        self._environment, self._file_timeout = environment, file_timeout
+        self._number = int(os.environ["SLURM_PROCID"])
+        self._servers: Servers | None = None
+
+    def _meet(self, attempt: Path) -> tuple[str, int]:
+        """The address that all the nodes agree on."""
+        meeting = attempt / "address.json"
+        if self._number == 0:
+            files.write_json(meeting, [socket.gethostname(), free_port(set())])
+        if not job_files.wait_for(meeting.exists, self._file_timeout + 120):
+            sys.exit(f"The first node's address did not appear in {meeting}.")
+        host, port = files.read_json(meeting)
+        return host, port
+
+    def _start_warm(self, task: job_files.Task, request: WarmRequest) -> bool | None:
+        """Whether the ranks succeeded; None if they have to start cold."""
+        self._servers = self._servers or Servers(self._environment, task.modules)
+        while not (request.cuda and self._servers.cuda_obstacle):
+            run = self._servers.start(request)
+            while (succeeded := run.succeeded()) is None:
+                time.sleep(_POLL)
+            run.stop()
+            if run.declined:
+                continue
+            if not succeeded and run.exits():
+                first_rank = self._number * (task.world_size // task.nodes)
+                print(node_messages.exits({first_rank + rank: code for rank, code in run.exits().items()}), flush=True)
+            return succeeded
+        print(f"It starts cold, since a forked rank could not start CUDA: {self._servers.cuda_obstacle}", flush=True)
+        return None
+
+    def run(self, folder: Path, attempt: Path) -> bool:
+        """Whether this node's ranks succeeded."""
+        job_files.wait_for(attempt.exists, self._file_timeout)
+        task = job_files.read_task(folder)
+        if path := _changed(task):
+            _refuse("changed", f"{path} has changed since the launch was submitted")
+        variables, gpus = task.variables | _secrets(task), {}
+        if task.gpus:
+            visible = (self._environment | variables).get("CUDA_VISIBLE_DEVICES")
+            gpus["CUDA_VISIBLE_DEVICES"] = own_gpus(task.gpus, visible)
+        host, port = self._meet(attempt)
+        request = WarmRequest(
+            executable=task.command[0],
+            variables=variables,
+            late_variables=gpus,
+            cuda=task.gpus > 0,
+            planned_in=folder,
+            folder=attempt,
+            port=port,
+            working_folder=task.working_folder,
+            placement=Placement(self._number, host) if task.nodes > 1 else None,
+        )
+        succeeded = self._start_warm(task, request) if task.warm else None
+        if succeeded is None:
+            succeeded = _start_cold(task, request)
+        if not succeeded and task.nodes > 1:
+            time.sleep(_LAST_WORDS)
+        return succeeded
+
+    def close(self) -> None:
+        if self._servers:
+            self._servers.close()
+
+
+def _requests(folder: Path, attempt: Path) -> Iterable[tuple[Path, Path]]:
+    """The first run is on the command line. srun passes the others on from the head, a line for each."""
+    yield folder, attempt
+    for line in sys.stdin:
+        next_folder, next_attempt = json.loads(line)
+        yield Path(next_folder), Path(next_attempt)
+
+
+def run_node(folder: Path, attempt: Path, file_timeout: float) -> int:
+    with reaped() as mark:
+        node = _Node(inherited_environment() | mark, file_timeout)
+        try:
+            for request in _requests(folder, attempt):
+                if not node.run(*request):
+                    return 1
+                print(node_messages.DONE, flush=True)
+        finally:
+            node.close()
+    return 0

@@ -8,14 +8,20 @@ from orchestrator.worker.patches import find
 _LAUNCH = "accelerate.commands.launch"
 
 
-def _torchrun_variables(args: Any, rank: int) -> dict[str, str]:
-    size = args.num_processes
+def _ranks_per_node(args: Any) -> int:
+    return args.num_processes // args.num_machines
+
+
+def _torchrun_variables(args: Any, local_rank: int) -> dict[str, str]:
+    node = args.machine_rank or 0
     variables = {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-        "GROUP_RANK": 0,
-        "GROUP_WORLD_SIZE": 1,
-        "MASTER_ADDR": "127.0.0.1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), node * _ranks_per_node(args) + local_rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), args.num_processes),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": _ranks_per_node(args),
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": args.num_machines,
+        "MASTER_ADDR": args.main_process_ip if args.num_machines > 1 else "127.0.0.1",
         "MASTER_PORT": args.main_process_port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": 0,
@@ -24,7 +30,7 @@ def _torchrun_variables(args: Any, rank: int) -> dict[str, str]:
 
 
 def rank_environments(launch_arguments: list[str]) -> list[dict[str, str]]:
-    """What each rank would find in `os.environ` after `accelerate launch` with these arguments."""
+    """What each rank of this node would find in `os.environ` after `accelerate launch` with these arguments."""
     parsed = find(_LAUNCH, "launch_command_parser")().parse_args(launch_arguments)
     args, defaults, has_precision = find(_LAUNCH, "_validate_launch_command")(parsed)
     if args.use_deepspeed:
@@ -35,4 +41,4 @@ def rank_environments(launch_arguments: list[str]) -> list[dict[str, str]]:
         shared = dict(os.environ) | find(_LAUNCH, "prepare_multi_gpu_env")(args)
     else:
         return [find(_LAUNCH, "prepare_simple_launcher_cmd_env")(args)[1]]
-    return [shared | _torchrun_variables(args, rank) for rank in range(args.num_processes)]
+    return [shared | _torchrun_variables(args, rank) for rank in range(_ranks_per_node(args))]
