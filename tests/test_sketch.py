@@ -10,10 +10,11 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from orchestrator.checks.restarts import values_differ
 from orchestrator.record.trace import Step
+from orchestrator.worker.adapters.adapter import Stretch
 from orchestrator.worker.patches import find
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.batch import Batch
-from orchestrator.worker.probe.shards import _pieces, _region, summarise
+from orchestrator.worker.probe.shards import _pieces, _region, summarise, summarise_all
 from orchestrator.worker.probe.sketch import Summary
 
 
@@ -127,3 +128,19 @@ def test_a_batch_and_its_activations_do_not_depend_on_the_split():
 def test_a_moved_private_api_names_the_installed_version():
     with pytest.raises(RuntimeError, match=f"torch {torch.__version__.partition('+')[0]}"):
         find("torch.distributed", "_no_such_thing")
+
+
+@given(
+    count=st.sampled_from([1, 2, 63, 509, 4096, 20_001]),
+    offset=st.sampled_from([0, 1, 510, 64_643, 200_001]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+    tensors=st.integers(1, 60),
+)
+def test_small_tensors_that_are_summarised_together_get_what_each_gets_alone(count, offset, dtype, tensors):
+    values = noise(tensors, count).to(dtype)
+    stretches = [(str(index), Stretch(values=row, offset=offset, whole=10**6)) for index, row in enumerate(values)]
+    for row, part in zip(values, summarise_all(stretches, hashed=True).values(), strict=True):
+        alone = Summary.empty(row.device)
+        alone.add(offset, row, hashed=True)
+        assert torch.equal(part.summary.sketch, alone.sketch) and part.summary.bits == alone.bits
+        assert part.summary.squares == pytest.approx(float(alone.squares), rel=1e-6)

@@ -19,7 +19,28 @@ def raw_bytes(tensor: torch.Tensor) -> bytes:
     return bytes((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())) if tensor.nbytes else b""
 
 
+def stack_anywhere(rows: list[torch.Tensor]) -> torch.Tensor:
+    """Stacks them on an accelerator if any is on one, so that nothing has to wait for it yet."""
+    device = next((row.device for row in rows if not row.is_cpu), rows[0].device)
+    return torch.stack([row if row.device == device else row.to(device) for row in rows])
+
+
+def _on_cpu(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Brings them over in one transfer, since each makes the host wait for the device."""
+    away = {name: tensor for name, tensor in tensors.items() if not tensor.is_cpu and tensor.numel()}
+    if not away:
+        return tensors
+    device = next(iter(away.values())).device
+    joined = torch.cat([tensor.to(device).flatten().view(torch.uint8) for tensor in away.values()]).cpu()
+    parts = joined.split([tensor.nbytes for tensor in away.values()])
+    return tensors | {
+        name: part.clone().view(tensor.dtype).view(tensor.shape)
+        for (name, tensor), part in zip(away.items(), parts, strict=True)
+    }
+
+
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], notes: dict[str, Any]) -> None:
+    tensors = _on_cpu(tensors)
     header: dict[str, Any] = {"__metadata__": {"notes": json.dumps(notes)}}
     body = bytearray()
     for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):  # widest first keeps them aligned

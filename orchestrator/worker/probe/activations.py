@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from orchestrator.record.tensor_file import stack_anywhere
 from orchestrator.worker.probe.batch import Batch
 
 _MASKED = -1e9  # at most this is what a mask leaves, be it -inf or a type's least value
@@ -42,8 +43,10 @@ class Activations:
             for name, widths in self._widths.items()
             if len(widths) == 1 and self._calls[name] % micro_batches == 0
         }
-        sketches = [self._sketches[name].cpu() for name in shapes]
-        return {
-            "sketch": torch.stack(sketches) if sketches else torch.zeros(0, self._buckets, dtype=torch.float64),
-            "choices": torch.tensor([int(self._choices.get(name, 0)) for name in shapes], dtype=torch.int64),
-        }, shapes
+        sketches = torch.zeros(0, self._buckets, dtype=torch.float64)
+        choices = torch.zeros(len(shapes), dtype=torch.int64)
+        if shapes:
+            sketches = stack_anywhere([self._sketches[name] for name in shapes])
+        if shapes and self._choices:
+            choices = stack_anywhere([self._choices[name] for name in shapes])
+        return {"sketch": sketches, "choices": choices}, shapes

@@ -12,7 +12,7 @@ from orchestrator.record import files
 from orchestrator.record.merge import Merge
 from orchestrator.record.run import BadRecord
 from orchestrator.record.spec import RecordedSpec
-from orchestrator.record.tensor_file import write_tensors
+from orchestrator.record.tensor_file import stack_anywhere, write_tensors
 from orchestrator.worker.adapters.plain import dtype_name
 from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.observer import Observer
@@ -22,7 +22,7 @@ from orchestrator.worker.pipeline.board import StagePass
 from orchestrator.worker.probe.activations import Activations
 from orchestrator.worker.probe.batch import Batch, tensors_in, without_first_label
 from orchestrator.worker.probe.optimizer_state import State, add_state, optimizer_state
-from orchestrator.worker.probe.shards import Part, summarise
+from orchestrator.worker.probe.shards import Part, summarise_all
 from orchestrator.worker.probe.sketch import BUCKETS, Summary
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StepTally
@@ -145,11 +145,11 @@ class Recorder(Observer):
     def _gradients(self, names: Iterable[str], *, hashed: bool) -> dict[str, Part]:
         with _aside():
             found = ((name, self._model.parameters[name].gradient()) for name in names)
-            return {name: summarise(gradient, hashed=hashed) for name, gradient in found if gradient is not None}
+            return summarise_all(((name, gradient) for name, gradient in found if gradient is not None), hashed=hashed)
 
     def _weights(self, names: Iterable[str]) -> dict[str, Part]:
         with _aside():
-            return {name: summarise(self._model.parameters[name].weight(), hashed=True) for name in names}
+            return summarise_all(((name, self._model.parameters[name].weight()) for name in names), hashed=True)
 
     def before_clipping(self, kind: str, *, first: bool) -> None:
         if first and self._initial:
@@ -241,7 +241,7 @@ class Recorder(Observer):
         parts = [(found or self._parts[quantity]).get(name, absent) for name in self._model.parameters]
         return {
             **{
-                f"{quantity}.{field}": torch.stack([getattr(part.summary, field).cpu() for part in parts])
+                f"{quantity}.{field}": stack_anywhere([getattr(part.summary, field) for part in parts])
                 for field in ("sketch", "squares", "bits")
             },
             f"{quantity}.region": torch.tensor([part.region for part in parts]),

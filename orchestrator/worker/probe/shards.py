@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from orchestrator.worker.adapters.adapter import Share, Stretch
 from orchestrator.worker.adapters.float8_layers import high_precision
 from orchestrator.worker.adapters.placements import local_indices
-from orchestrator.worker.probe.sketch import Summary, block_size
+from orchestrator.worker.probe.sketch import Summary, block_size, is_short, summarise_alike
 
 Span = tuple[int, int, int]  # along one dimension: local start, global start, length
 
@@ -70,12 +70,7 @@ def _pieces(local: torch.Tensor, shape: tuple[int, ...], region: Region) -> Iter
             yield (global_start + done) * width, rows.contiguous().view(-1)
 
 
-def _summarise_stretch(stretch: Stretch, *, hashed: bool) -> Part:
-    summary, count = Summary.empty(stretch.values.device), stretch.values.numel()
-    summary.add(stretch.offset, stretch.values.detach().flatten(), hashed=hashed)
-    return Part(summary, _identify((stretch.offset, count)), count / stretch.whole)
-
-
+@functools.cache
 def _identify(region: object) -> int:
     """A number above 0, wide enough that no two regions among thousands of ranks share it."""
     return int.from_bytes(hashlib.blake2b(repr(region).encode(), digest_size=7).digest(), "big") + 1
@@ -89,9 +84,28 @@ def mesh_axes(tensor: torch.Tensor) -> tuple[tuple[Any, int, int], ...]:
     return tuple(zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=True))
 
 
-def summarise(tensor: Share, *, hashed: bool) -> Part:
+@dataclass(frozen=True)
+class _Held:
+    """What this rank holds of a tensor."""
+
+    pieces: Iterator[tuple[int, torch.Tensor]]
+    device: torch.device
+    region: int
+    share: float
+    scale: float = 1.0
+    is_term: bool = False
+
+    def part(self, summary: Summary) -> Part:
+        if self.scale != 1:
+            summary.sketch *= self.scale
+        return Part(summary, self.region, self.share, self.is_term)
+
+
+def _held(tensor: Share) -> _Held:
     if isinstance(tensor, Stretch):
-        return _summarise_stretch(tensor, hashed=hashed)
+        values, count = tensor.values.detach().flatten(), tensor.values.numel()
+        pieces = iter([(tensor.offset, values)] if count else [])
+        return _Held(pieces, values.device, _identify((tensor.offset, count)), count / tensor.whole)
     shape = tuple(tensor.shape) or (1,)
     local, axes = tensor.detach(), mesh_axes(tensor)
     if isinstance(local, DTensor):
@@ -101,9 +115,30 @@ def summarise(tensor: Share, *, hashed: bool) -> Part:
     expected = tuple(sum(length for *_, length in spans) for spans in region.spans)
     if local.numel() != math.prod(expected):
         raise RuntimeError(f"twinrun cannot place a shard of shape {tuple(local.shape)} in a tensor {shape} on {axes}.")
-    summary = Summary.empty(local.device)
-    for offset, flat in _pieces(local, shape, region) if local.numel() else ():
-        summary.add(offset, flat, hashed=hashed)
-    summary.sketch *= region.scale
+    pieces = _pieces(local, shape, region) if local.numel() else iter(())
     share = local.numel() / max(1, math.prod(shape)) / region.terms
-    return Part(summary, _identify((region.spans, region.term)), share, is_term=region.terms > 1)
+    return _Held(pieces, local.device, _identify((region.spans, region.term)), share, region.scale, region.terms > 1)
+
+
+def summarise_all(tensors: Iterable[tuple[str, Share]], *, hashed: bool) -> dict[str, Part]:
+    """By name. Small tensors of one size go together, since starting an operation costs more than their work."""
+    held: dict[str, _Held] = {}
+    summaries: dict[str, Summary] = {}
+    alike: dict[tuple[int, int, torch.dtype, torch.device], dict[str, torch.Tensor]] = {}
+    for name, tensor in tensors:
+        held[name] = found = _held(tensor)
+        first_pieces = list(itertools.islice(found.pieces, 2))
+        if len(first_pieces) == 1 and is_short(first_pieces[0][0], len(first_pieces[0][1])):
+            offset, flat = first_pieces[0]
+            alike.setdefault((offset, len(flat), flat.dtype, flat.device), {})[name] = flat
+            continue
+        summaries[name] = Summary.empty(found.device)
+        for offset, flat in itertools.chain(first_pieces, found.pieces):
+            summaries[name].add(offset, flat, hashed=hashed)
+    for (offset, *_), stretches in alike.items():
+        summaries.update(zip(stretches, summarise_alike(offset, list(stretches.values()), hashed=hashed), strict=True))
+    return {name: found.part(summaries[name]) for name, found in held.items()}
+
+
+def summarise(tensor: Share, *, hashed: bool) -> Part:
+    return summarise_all([("", tensor)], hashed=hashed)[""]

@@ -90,6 +90,27 @@ def sketch_rows(rows: torch.Tensor, signs: torch.Tensor, left_out: torch.Tensor)
     return folded.mul_(signs).sum(0, dtype=torch.float64)
 
 
+def _signed(block: torch.Tensor, column: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The block times its columns' signs, and the same memory padded to whole words.
+
+    The hash reads two neighbours as one word. A neighbour that is not in the block counts as zero.
+    """
+    (height, width), before = block.shape, column % 2
+    padded = _room(height, before + width + (before + width) % 2, block.device)
+    if padded.shape[1] > width:
+        padded[:, :: padded.shape[1] - 1] = 0.0
+    signs = _column_signs(_ROW, block.device)[column : column + width]
+    # Adding to zero turns -0.0 into 0.0, which no training run can tell apart.
+    return torch.addcmul(signs.new_zeros(()), block.float(), signs, out=padded[:, before : before + width]), padded
+
+
+def _words(block: torch.Tensor, padded: torch.Tensor, column: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The 64-bit words that are hashed, and the multiplier of each column of them."""
+    values, first = (block + 0.0, column) if block.dtype == torch.float64 else (padded, column // 2)
+    words = values.view(torch.int64)
+    return words, _column_multipliers(block.device)[first : first + words.shape[1]]
+
+
 @dataclass
 class Summary:
     """Of part of a tensor. Each field adds up over the parts."""
@@ -116,19 +137,38 @@ class Summary:
             position += count
 
     def _add_block(self, block: torch.Tensor, row: int, column: int, hashed: bool) -> None:
-        (height, width), before = block.shape, column % 2
-        row_signs, row_multipliers = _row_keys(row, height, block.device)
-        # The hash reads two neighbours as one word. A neighbour that is not in the block counts as zero.
-        padded = _room(height, before + width + (before + width) % 2, block.device)
-        padded[:, :: padded.shape[1] - 1] = 0.0
-        signs = _column_signs(_ROW, block.device)[column : column + width]
-        # Adding to zero turns -0.0 into 0.0, which no training run can tell apart.
-        signed = torch.addcmul(signs.new_zeros(()), block.float(), signs, out=padded[:, before : before + width])
+        row_signs, row_multipliers = _row_keys(row, len(block), block.device)
+        signed, padded = _signed(block, column)
         self.sketch += (_fold(signed, BUCKETS, column % BUCKETS) * row_signs).sum(0)
         if hashed:
-            words, first = (block + 0.0, column) if block.dtype == torch.float64 else (padded, column // 2)
-            bits = words.view(torch.int64)
+            words, column_multipliers = _words(block, padded, column)
             # A word's odd multiplier is its row's plus its column's, so only the sums need multiplying.
-            self.bits += bits.sum(1).mul_(row_multipliers).sum()
-            self.bits += bits.sum(0).mul_(_column_multipliers(block.device)[first : first + bits.shape[1]]).sum()
+            self.bits += words.sum(1).mul_(row_multipliers).sum()
+            self.bits += words.sum(0).mul_(column_multipliers).sum()
         self.squares += padded.square_().sum()
+
+
+def is_short(offset: int, count: int) -> bool:
+    """Whether these elements of a flattened tensor can go to `summarise_alike`."""
+    return offset % _ROW + count <= _ROW
+
+
+def summarise_alike(offset: int, stretches: list[torch.Tensor], *, hashed: bool) -> list[Summary]:
+    """Of short stretches of several tensors, all of one length, type and offset, in as many operations as one takes."""
+    (row, column), device = divmod(offset, _ROW), stretches[0].device
+    row_signs, row_multiplier = _row_keys(row, 1, device)
+    most, summaries = block_size(device) // len(stretches[0]), []
+    for start in range(0, len(stretches), most):
+        block = torch.stack(stretches[start : start + most])
+        signed, padded = _signed(block, column)
+        if device.type != "cpu":  # there the order of a sum follows the number of rows, which must not show
+            signed = signed.double()
+        sketches = (_fold(signed, BUCKETS, column % BUCKETS) * row_signs).double()
+        if hashed:
+            words, column_multipliers = _words(block, padded, column)
+            bits = (words * (column_multipliers + row_multiplier)).sum(1)
+        else:
+            bits = torch.zeros(len(block), dtype=torch.int64, device=device)
+        squares = padded.square_().sum(1).double()
+        summaries += map(Summary, sketches.unbind(), squares.unbind(), bits.unbind())
+    return summaries
