@@ -92,6 +92,18 @@ def test_a_tensor_that_joins_after_a_step_was_merged_gets_a_row_there(tmp_path):
     torch.testing.assert_close(second["update.sketch"][1], 2 * sketches(late[0], 1)[1].float())
 
 
+def test_a_rank_may_add_a_tensor_while_its_first_file_is_being_merged(tmp_path, monkeypatch):
+    early, late, merge = [Rank(tmp_path, 0, ["a"])], [Rank(tmp_path, 0, ["a", "b"])], Merge(tmp_path, 1, 1)
+    write(early, 0)
+    write(early, 1)
+    over_ranks = merge._over_ranks
+    monkeypatch.setattr(merge, "_over_ranks", lambda *arguments: write(late, 0) or over_ranks(*arguments))
+    merge.advance(1)
+    write(late, 2)
+    merge.finish(2, saved=False)
+    assert read_step(tmp_path, 2)["gradient.seen"].tolist() == [1, 1]
+
+
 @pytest.mark.ranks
 def test_a_tensor_of_two_gibibytes_can_be_written():
     assert len(raw_bytes(torch.empty(2**29 + 1))) == 2**31 + 4

@@ -35,9 +35,9 @@ class TensorSum:
 
     def add(self, rank: int, step: Step, rows: torch.Tensor) -> None:
         """`rows` holds the place in the whole model of each of this rank's tensors."""
-        sketch, squares, bits, regions, share = (
-            step[f"{self._quantity}.{field}"] for field in ("sketch", "squares", "bits", "region", "share")
-        )
+        # A rank writes step 0 again when tensors join training, so that file may have gained rows since they were read.
+        fields = "sketch", "squares", "bits", "region", "share"
+        sketch, squares, bits, regions, share = (step[f"{self._quantity}.{field}"][: len(rows)] for field in fields)
         if not self._rows:
             self._sketch = sketch.new_zeros((len(self._owners), sketch.shape[1]))
         self._rows[rank] = rows = rows[: len(regions)]
