@@ -157,7 +157,8 @@ def summarise_alike(offset: int, stretches: list[torch.Tensor], *, hashed: bool)
     """Of short stretches of several tensors, all of one length, type and offset, in as many operations as one takes."""
     (row, column), device = divmod(offset, _ROW), stretches[0].device
     row_signs, row_multiplier = _row_keys(row, 1, device)
-    most, summaries = block_size(device) // len(stretches[0]), []
+    most = block_size(device) // len(stretches[0])
+    summaries: list[Summary] = []
     for start in range(0, len(stretches), most):
         block = torch.stack(stretches[start : start + most])
         signed, padded = _signed(block, column)
