@@ -48,7 +48,7 @@ def success(name: str, evidence: Evidence, quantity: str) -> Check:
             found for found, left in zip(distance.names, (distance.compared & ~judged)[0], strict=True) if left
         ]
         left_out = (
-            f"; not judged, as zero at the start or in gradient: {', '.join(details['not_judged'][:3])}"
+            f"; left out, since they start at zero or have no gradient: {', '.join(details['not_judged'][:3])}"
             if details["not_judged"]
             else ""
         )
