@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from orchestrator import Report
-from orchestrator.checks.verdict import Judgement, Sensitivity
+from orchestrator.checks.verdict import FollowUpResult, Judgement, Sensitivity
 from orchestrator.cli import main
 from orchestrator.config.schema import LauncherConfig
 from orchestrator.engine.result import Given, PairResult, Result
@@ -32,14 +32,28 @@ PLAIN = Judgement("pass", "The runs agree.", sensitivity=SHARP)
 FAILED = Judgement("fail", "The runs differ.")
 
 
-@pytest.mark.parametrize("others", [[], [PLAIN] * 200, [FAILED]], ids=["alone", "last of many", "beside a failure"])
-def test_every_report_says_what_a_pass_does_not_show(tmp_path, capsys, others):
+def published(folder, *judgements):
     pairs = [
         PairResult(Given(f"pair {number}", {"dir": "a"}, {"dir": "b"}, "twinrun"), judgement)
-        for number, judgement in enumerate([*others, IGNORED])
+        for number, judgement in enumerate(judgements)
     ]
     plan = Plan(name="mine", program=("twinrun",), launcher=LauncherConfig(), points=(), runs=())
-    publish(result := Result(plan=plan, folder=tmp_path, pairs=pairs, outcomes={}, seconds=1.0))
+    publish(result := Result(plan=plan, folder=folder, pairs=pairs, outcomes={}, seconds=1.0))
+    return result
+
+
+def test_the_page_gives_each_follow_up_that_ran_with_its_own_reason(tmp_path):
+    ran = FollowUpResult(("dropout_off", "fp32"), Judgement("fail", "The twins differ."), ("runs/a", "runs/b"))
+    refused = FollowUpResult(("replay",), Judgement("skipped", "It cannot run."))
+    published(tmp_path, Judgement("fail", "The runs differ.", follow_ups=(ran, refused)))
+    page = (tmp_path / "report.html").read_text()
+    assert "repeated with dropout off and in fp32: fail (runs/b)" in page
+    assert ("The twins differ." in page, "It cannot run." in page) == (True, False)
+
+
+@pytest.mark.parametrize("others", [[], [PLAIN] * 200, [FAILED]], ids=["alone", "last of many", "beside a failure"])
+def test_every_report_says_what_a_pass_does_not_show(tmp_path, capsys, others):
+    result = published(tmp_path, *others, IGNORED)
     show_result(make_console(), result)
     texts = {name: (tmp_path / name).read_text() for name in ("junit.xml", "summary.md", "report.html")}
     texts["terminal"] = capsys.readouterr().out
