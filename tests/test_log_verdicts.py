@@ -147,6 +147,11 @@ def test_a_spread_that_settles_nothing_gets_no_verdict(tmp_path, shifts, words):
     assert (found.verdict, words in found.reason) == ("error", True), found.reason
 
 
+def test_a_spread_over_a_few_steps_gets_no_verdict(tmp_path):
+    found = judge(tmp_path, *("\n".join(seeded(seed).splitlines()[:4]) for seed in range(4)))
+    assert (found.verdict, "at least 10 shared steps" in found.reason) == ("error", True), found.reason
+
+
 def test_broken_runs_are_not_hidden_by_a_spread(tmp_path):
     diverged = seeded(3, lambda step: math.nan if step >= 90 else 0)
     assert judge(tmp_path, seeded(1), seeded(2), diverged).first_divergence.step == 90

@@ -44,6 +44,8 @@ def _of_shared_steps(logs: Sequence[Log], steps: list[int], end: int) -> Iterato
     count = len(steps)
     if (count < _FEW and _FEW * count <= longest) or (count < _PLENTY and 2 * count < shortest):
         yield f"the logs share only {count} of {longest:,} steps"
+    if len(logs) > 2 and count < _PLENTY:
+        yield f"a spread needs at least {_PLENTY} shared steps, and these logs have {count}"
     if end - steps[-1] > _MOST_UNSEEN * end:
         yield f"the logs share no step after {steps[-1]}, and go on to step {end}"
     if 2 * count < end - steps[0]:
