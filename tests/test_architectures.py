@@ -122,3 +122,23 @@ def test_errors_that_differ_only_in_names_and_sizes_have_one_cause():
         crashed("mpt", "mpt has no shard of transformer.blocks.1.ffn with 128 rows"),
     ]
     assert [group["pairs"] for group in causes(pairs)] == [["opt", "mpt"], ["phi"]]
+
+
+def test_a_doubled_loss_is_another_cause_than_one_that_is_slightly_off():
+    def failed(name, finding):
+        return {
+            "name": name,
+            "verdict": "fail",
+            "first_divergence": {"step": 1, "quantity": "loss"},
+            "diagnosis": [finding],
+        }
+
+    pairs = [
+        failed("bart", "the loss is 9.6 against the baseline's 4.8, about 2 times too large"),
+        failed("moe", "the loss is 4.9 against the baseline's 4.8"),
+        failed("marian", "the loss is 8.2 against the baseline's 4.1, about 2 times too large"),
+    ]
+    assert [(group["cause"], group["pairs"]) for group in causes(pairs)] == [
+        ("first differs at step 1, in loss; about 2 times too large", ["bart", "marian"]),
+        ("first differs at step 1, in loss", ["moe"]),
+    ]

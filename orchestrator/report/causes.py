@@ -7,6 +7,11 @@ from orchestrator.report.words import Document, fault_of
 _NUMBER = re.compile(r"(?<![\w=])[-+]?\d[\d,]*(\.\d+)?(e[-+]?\d+)?%?")
 _DOTTED_NAME = re.compile(r"\b(?!(parallelism|train|fsdp|checkpoint|recipe)\.)[a-z_]\w*(\.\w+)+(?![\w=])")
 _CLASS = re.compile(r"\b[A-Z]\w*(For[A-Z]\w+|Model|Config|Layer|Block)\b")
+_DETAILS = {
+    r"likely cause: .+": r"\g<0>",
+    r"about \d+ times too (large|small)": r"\g<0>",
+    r"the baseline's, which is (.+)": r"off by a factor of \1",
+}
 _URGENCY = ("fail", "error", "skipped")
 
 
@@ -17,13 +22,18 @@ def _in_general(text: str, pair: Document) -> str:
     return _NUMBER.sub("N", _CLASS.sub("CLASS", _DOTTED_NAME.sub("NAME", text)))
 
 
+def _detail(diagnosis: str) -> str:
+    """What sets this failure apart from others in the same quantity, with its separator; or nothing."""
+    for pattern, words in _DETAILS.items():
+        if found := re.search(pattern, diagnosis):
+            return f"; {found.expand(words)}"
+    return ""
+
+
 def _cause(pair: Document) -> str:
     if first := pair["first_divergence"]:
-        factor = re.search(r"the baseline's, which is (.+)", "\n".join(pair["diagnosis"]))
-        likely = next((line for line in pair["diagnosis"] if line.startswith("likely cause")), "")
         when = "step 1" if first["step"] == 1 else "a later step"
-        more = likely or (f"off by a factor of {factor[1]}" if factor else "")
-        return f"first differs at {when}, in {first['quantity']}" + (f"; {more}" if more else "")
+        return f"first differs at {when}, in {first['quantity']}" + _detail("\n".join(pair["diagnosis"]))
     fault = fault_of(pair)
     return _in_general(fault[1]["message"] if fault else pair["reason"], pair)
 
