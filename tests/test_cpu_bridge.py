@@ -30,6 +30,12 @@ def lightning(how, candidate, *overrides):
     return script("lit.py", f"{how} auto auto", f"{how} {candidate}", *overrides)
 
 
+def under_fabric_run():
+    launcher = f"fabric run --accelerator cuda --strategy ddp --devices {{world_size}} {SCRIPTS / 'lit.py'}"
+    baseline = setting("baseline.recipe.path", SCRIPTS / "lit.py"), setting("baseline.recipe.args", "fabric auto auto")
+    return [*baseline, setting("candidate.recipe.command", f"{launcher} fabric ddp 2 was_launched"), DP]
+
+
 # Overrides, the verdict, and what the report must say.
 CASES = {
     "ddp": (for_cuda("", "triton", DP), "pass", "2 gloo ranks, replicate=2"),
@@ -42,6 +48,8 @@ CASES = {
     "flash attention": (for_cuda("", "flash"), "error", "aten::_scaled_dot_product_flash_attention exists only on"),
     "lightning, fsdp": (lightning("trainer", "fsdp auto", *FSDP1), "pass", "shard=2, FSDP1"),
     "lightning's launcher": (lightning("trainer", "ddp 2"), "pass", "2 gloo ranks, replicate=2"),
+    "lightning, other order": (lightning("trainer", "ddp auto shuffles", DP), "fail", "at step 1, in the batch"),
+    "fabric run": (under_fabric_run(), "pass", "2 gloo ranks, replicate=2"),
     "fabric, fsdp": (lightning("fabric", "fsdp 0,1", *FSDP1), "pass", "shard=2, FSDP1"),
 }
 if not importlib.util.find_spec("triton"):

@@ -5,6 +5,7 @@ import sys
 import torch
 from lightning import Fabric, LightningModule, Trainer
 from torch import nn
+from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 HOW, STRATEGY, DEVICES, *WORDS = sys.argv[1:]
@@ -18,11 +19,7 @@ def network():
 def batches(rank, ranks):
     torch.manual_seed(4)
     rows = TensorDataset(torch.randn(24, 5), torch.randn(24, 3))
-    return DataLoader(rows, 8 // ranks, sampler=DistributedSampler(rows, ranks, rank, shuffle=False))
-
-
-def error(outputs, targets):
-    return nn.functional.mse_loss(outputs, targets, reduction="sum" if "sums" in WORDS else "mean")
+    return DataLoader(rows, 8 // ranks, sampler=DistributedSampler(rows, ranks, rank, shuffle="shuffles" in WORDS))
 
 
 class Regression(LightningModule):
@@ -31,7 +28,7 @@ class Regression(LightningModule):
         self.network = network()
 
     def training_step(self, batch, index):
-        return error(self.network(batch[0]), batch[1])
+        return mse_loss(self.network(batch[0]), batch[1])
 
     def train_dataloader(self):
         return batches(self.global_rank, self.trainer.world_size)
@@ -42,11 +39,12 @@ class Regression(LightningModule):
 
 def with_fabric():
     fabric = Fabric(accelerator="cuda", strategy=STRATEGY, devices=DEVICES)
-    fabric.launch()
+    if "was_launched" not in WORDS:
+        fabric.launch()
     model = fabric.setup_module(network())
     optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), 0.05, momentum=0.9))
     for inputs, targets in batches(fabric.global_rank, fabric.world_size):
-        fabric.backward(error(model(inputs), targets))
+        fabric.backward(mse_loss(model(inputs), targets))
         optimizer.step()
         optimizer.zero_grad()
 

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestrator.worker.cpu_bridge import stand_ins
-from orchestrator.worker.patches import around, lightning_packages
+from orchestrator.worker.patches import around, find, lightning_packages
 from orchestrator.worker.patches.imports import when_imported
 
 _GPU = "Lightning's GPU accelerator"
@@ -22,15 +21,13 @@ def _count(devices: Any, ranks_on_node: int) -> Any:
     return devices if isinstance(devices, int | str) else len(devices)
 
 
-def _connect(ranks_on_node: int, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.apply_defaults()
-    accelerator = call.arguments["accelerator"]
-    if accelerator in ("gpu", "cuda") or type(accelerator).__name__ == "CUDAAccelerator":
+def _choose_devices(ranks_on_node: int, original: Callable[..., None], connector: Any) -> None:
+    accelerator = connector._accelerator_flag
+    if accelerator == "cuda" or type(accelerator).__name__ == "CUDAAccelerator":
         stand_ins.note(_GPU)
-        call.arguments["accelerator"] = "cpu"
-    call.arguments["devices"] = _count(call.arguments["devices"], ranks_on_node)
-    original(*call.args, **call.kwargs)
+        connector._accelerator_flag = "cpu"
+    connector._devices_flag = _count(connector._devices_flag, ranks_on_node)
+    original(connector)
 
 
 @contextlib.contextmanager
@@ -58,9 +55,15 @@ def _keep_precision(original: Callable[..., Any], connector: Any) -> Any:
 
 
 def _patch(module: str, connector: str, ranks_on_node: int) -> None:
-    around(module, f"{connector}.__init__", functools.partial(_connect, ranks_on_node))
+    find(module, connector)._choose_gpu_accelerator_backend = staticmethod(lambda: "cuda")
+    choose_devices = functools.partial(_choose_devices, ranks_on_node)
+    around(module, f"{connector}._set_parallel_devices_and_init_accelerator", choose_devices)
     around(module, f"{connector}._check_strategy_and_fallback", _allow_fsdp)
     around(module, f"{connector}._check_and_init_precision", _keep_precision)
+
+
+def _patch_fabric_run(module: str, ranks_on_node: int) -> None:
+    around(module, "_get_num_processes", lambda original, accelerator, devices: int(_count(devices, ranks_on_node)))
 
 
 def install(ranks_on_node: int) -> None:
@@ -69,3 +72,5 @@ def install(ranks_on_node: int) -> None:
         connectors[f"{package}.trainer.connectors.accelerator_connector"] = "_AcceleratorConnector"
     for module, connector in connectors.items():
         when_imported(module, functools.partial(_patch, module, connector, ranks_on_node))
+    for module in (f"{package}.cli" for package in lightning_packages.FABRIC):
+        when_imported(module, functools.partial(_patch_fabric_run, module, ranks_on_node))
