@@ -55,6 +55,6 @@ def test_trackers_and_uploads_are_off_unless_asked_for(tmp_path, hub):
     launch = twinrun(tmp_path / "off", *shared)
     assert (launch.code, requests, list(launch.folder.rglob("*tfevents*"))) == (0, [], []), launch.text
     assert "wandb: disabled" in (launch.folder / "runs/baseline/logs/rank0.log").read_text()
-    allowed = twinrun(tmp_path / "on", *shared, "baseline.recipe.uploads=true", "candidate.recipe.trackers=true")
+    allowed = twinrun(tmp_path / "on", *shared, "baseline.recipe.trackers=true", "candidate.recipe.uploads=true")
     assert "/api/repos/create" in requests
-    assert list((allowed.folder / allowed.pair["candidate"]["dir"]).rglob("*tfevents*"))
+    assert list((allowed.folder / allowed.pair["baseline"]["dir"]).rglob("*tfevents*"))

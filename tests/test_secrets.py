@@ -136,7 +136,8 @@ def test_a_night_that_was_stored_with_its_credential_has_todays_name(tmp_path):
     (tmp_path / "nights").mkdir()
     (tmp_path / "nights" / stored.name).write_text(json.dumps(night))
     (read,) = Series(tmp_path).nights()
-    assert list(read.pairs) == [plan_for(*SCRIPT, f"candidate.recipe.args=[--token,{VALUE}]").pairs[0].name]
+    sweep = plan_for(*SCRIPT, f"candidate.recipe.args=[--token,{VALUE}],[--other]")
+    assert list(read.pairs) == [sweep.pairs[0].name]
     assert VALUE not in repr(read)
 
 
