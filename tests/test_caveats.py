@@ -1,5 +1,6 @@
 """What a pass does not show is said in every report, however its reason is shortened."""
 
+import dataclasses
 import json
 import shutil
 
@@ -49,6 +50,12 @@ def test_the_page_gives_each_follow_up_that_ran_with_its_own_reason(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "repeated with dropout off and in fp32: fail (runs/b)" in page
     assert ("The twins differ." in page, "It cannot run." in page) == (True, False)
+
+
+def test_a_short_reason_names_the_follow_up_that_made_a_pass_sharp(tmp_path):
+    twin = FollowUpResult(("fp32",), PLAIN, ("runs/a", "runs/b"))
+    published(tmp_path, dataclasses.replace(PLAIN, follow_ups=(twin,)))
+    assert "would have been caught; repeated in fp32" in (tmp_path / "summary.md").read_text()
 
 
 @pytest.mark.parametrize("others", [[], [PLAIN] * 200, [FAILED]], ids=["alone", "last of many", "beside a failure"])

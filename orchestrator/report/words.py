@@ -245,4 +245,5 @@ def short_reason(pair: Document) -> str:
     if sensitivity["weak"]:
         steps = sensitivity.get("weak_steps")
         worth += f" (weak at {describe_steps(steps)})" if steps else " (weak)"
-    return "; ".join([worth, *caveats(pair)])
+    repeated = [f"repeated {follow_up_name(one)}" for one in follow_ups(pair) if one["verdict"] == "pass"]
+    return "; ".join([worth, *repeated[-1:], *caveats(pair)])
