@@ -187,7 +187,8 @@ class Recorder(Observer):
         self._parts["weights"] |= self._weights(self._model.names_of(held_by(optimizer)))
 
     def step_ended(self, step: StepTally, *, last: bool) -> None:
-        if self._spec.is_script and not last:  # which may have changed its weights after the optimizer
+        # A script may have changed its weights after the optimizer, and so may DeepSpeed, whose step goes on after it.
+        if (self._spec.is_script or self._spec.side.parallelism.zero) and not last:
             self._parts["weights"] = {}
         self._parts["weights"] |= self._weights(self._model.parameters.keys() - self._parts["weights"].keys())
         # A model that is not trained in this step may hold any gradients, as a GAN's critic does.
