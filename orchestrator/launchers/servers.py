@@ -38,14 +38,16 @@ def starts_warm(spec: RunSpec, asked: str | None) -> bool:
     return asked == "warm" or (asked is None and sys.platform == "linux")
 
 
-def model_modules(specs: Iterable[RunSpec]) -> list[str]:
-    """The modules that hold these runs' models, or cut them into stages."""
+def further_modules(specs: Iterable[RunSpec]) -> list[str]:
+    """The modules that hold these runs' models, cut them into stages, or shard them."""
     modules = set()
     for spec in specs:
         if spec.architecture:
             modules.add(spec.architecture.module)
         if spec.side.parallelism.pp > 1:
             modules.add("torch.distributed.pipelining")
+        if spec.side.parallelism.zero and spec.device == "cpu":
+            modules.add("torch._inductor.compile_fx")  # DeepSpeed imports it as it sets ZeRO up, for seconds
     return sorted(modules)
 
 

@@ -11,7 +11,7 @@ from orchestrator.launchers import Job
 from orchestrator.launchers.local.cold import ColdRun
 from orchestrator.launchers.local.resources import Grant
 from orchestrator.launchers.reaper import reaped
-from orchestrator.launchers.servers import Servers, model_modules, starts_warm
+from orchestrator.launchers.servers import Servers, further_modules, starts_warm
 from orchestrator.launchers.warm import WarmRequest
 from orchestrator.plan.command import inherited_environment, run_variables
 from orchestrator.plan.spec import RunSpec
@@ -51,7 +51,7 @@ class Starter:
 
     def expect(self, specs: Iterable[RunSpec]) -> None:
         """Makes the servers import what these runs will need."""
-        self._modules = model_modules(specs)
+        self._modules = further_modules(specs)
 
     def how(self, spec: RunSpec) -> str:
         if spec.device == "cuda" and self.cuda_obstacle:

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import tree_identity
-from orchestrator.launchers.servers import model_modules, starts_warm
+from orchestrator.launchers.servers import further_modules, starts_warm
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.resources import JobShape, cpus_for
 from orchestrator.plan.command import accelerate_launch, run_variables
@@ -45,7 +45,7 @@ def freeze(plan: Plan, output: Path) -> None:
         map(str, (paths.PACKAGE, paths.RECIPES, paths.CONF, *(Path(script).resolve() for script in scripts)))
     )
     digest = functools.cache(functools.partial(tree_identity, skip=frozen))
-    modules = model_modules(run.spec for run in plan.all_runs)
+    modules = further_modules(run.spec for run in plan.all_runs)
     for run in plan.all_runs:
         spec, folder = run.spec, output / run.folder
         settings = files.read_json(folder / files.SPEC)
