@@ -63,7 +63,7 @@ CASES = {
     ),
     "stage 0 steps early": (
         loop("--bf16 --stage 0", "--stage 1", *zero(1, ranks=1), "controls.fp32=false"),
-        (1, "update"), "bias correction one step ahead",
+        (1, "weights"), "bias correction one step ahead",
     ),
     "columns": (by_hand("columns"), "error", "its own 0.weight of shape [6, 8], in place of [12, 8]"),
     "uneven columns": (by_hand("uneven_columns"), "error", UNREADABLE),

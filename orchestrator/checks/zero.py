@@ -39,10 +39,10 @@ def _steps_before_training(run: Run) -> bool:
 def likely_causes(quantity: str, baseline: Run, candidate: Run) -> Iterator[str]:
     for side, run, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
         ours, theirs = run.first_rank, other.first_rank
-        if quantity == "update" and _steps_before_training(run) and not _steps_before_training(other):
+        if quantity in ("weights", "update") and _steps_before_training(run) and not _steps_before_training(other):
             yield (
                 f"in the {side}, DeepSpeed's stage 0 in low precision steps the optimizer once with zero gradients "
-                "before training, which leaves Adam's bias correction one step ahead"
+                "before training, which decays the weights and leaves Adam's bias correction one step ahead"
             )
         if not (run.is_script and ours.zero and not theirs.zero):
             continue
