@@ -24,6 +24,13 @@ _SHORTEST_ROW = 16
 _AXES = tuple(f"parallelism.{axis}" for axis in ("pp", "tp", "cp", "ep", "dp_replicate", "dp_shard"))
 _SIZES = ("train.steps", "train.global_batch", "train.seq_len")
 _MODEL_SIZES = (*_LAYERS, *_WIDTHS, *_HEADS, *_EXPERTS, "num_key_value_heads", "vocab_size")
+_DEFAULT_MODELS_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 
 
 @dataclass(frozen=True)
@@ -155,6 +162,8 @@ def removals(settings: Settings, spec: RunSpec) -> Iterator[Cut]:
         yield _without_weights(spec)
     elif model := [key for key in settings.keys if key in _MODEL]:
         sizes = [key for key in settings.keys if key.startswith(_OVERRIDES) and is_size(key)]
+        foreign = [key for key in sizes if key.removeprefix(_OVERRIDES) not in _DEFAULT_MODELS_SIZES]
+        yield Cut("model", lambda now: now.without(*model, *foreign))  # which stays small, if its sizes fit together
         yield Cut("model", lambda now: now.without(*model, *sizes), tuple(model))
     for key in sorted(settings.keys, key=_cost):
         if key.startswith("recipe."):
