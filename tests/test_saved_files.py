@@ -58,6 +58,13 @@ def test_tensors_are_found_in_any_object(output):
     torch.testing.assert_close(found, expected | {"options.0.view": options.view}, rtol=0, atol=0)
 
 
+def test_a_tensor_with_attributes_is_found(output):
+    weight = torch.randn(2, 3)
+    weight.was_cloned = True
+    torch.save({"model": {"weight": weight}}, output / "gathered.pt")
+    torch.testing.assert_close(dict(read_torch_archive(output / "gathered.pt")), {"model.weight": weight})
+
+
 def test_a_tensor_has_one_sketch_in_every_format(output):
     weight = torch.randn(30, 40)
     torch.save({"w": weight}, output / "no suffix")

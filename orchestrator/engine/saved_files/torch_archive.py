@@ -67,6 +67,15 @@ def _parts(value: Any) -> dict[Any, Any]:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else {}
 
 
+def _without_attributes(value: Any) -> Any:
+    """A tensor with attributes, as in FSDP1's state dict, or of a subclass, is pickled inside another call."""
+    if isinstance(value, _StandIn) and value.origin == "_rebuild_from_type_v2":
+        rebuild, _, arguments, _ = value.arguments
+        if rebuild.origin == "_rebuild_tensor_v2":
+            return rebuild(*arguments)
+    return value
+
+
 def _layouts(value: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Each tensor's name, with its storage, offset, shape and strides."""
     if isinstance(value, _StandIn) and value.origin == "_rebuild_tensor_v2":
@@ -78,7 +87,7 @@ def _layouts(value: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tupl
     for key, part in _parts(value).items():
         if isinstance(part, _StandIn | dict | list | tuple):
             named = (*path, str(key)) if isinstance(key, str | int) else path
-            yield from _layouts(part, named, seen)
+            yield from _layouts(_without_attributes(part), named, seen)
 
 
 def _pickle_in(archive: zipfile.ZipFile) -> str | None:
@@ -103,6 +112,6 @@ def read_torch_archive(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
         with archive.open(index) as file:
             content = _Unpickler(file).load()
-        for name, ((_, kind, key, *_), offset, shape, strides) in _layouts(content, (), set()):
+        for name, ((_, kind, key, *_), offset, shape, strides) in _layouts(_without_attributes(content), (), set()):
             if (dtype := _STORAGES.get(kind.origin)) and all(shape):
                 yield name, storage(key, dtype).as_strided(shape, strides, offset)
