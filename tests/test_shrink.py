@@ -87,6 +87,13 @@ def test_one_failure_is_not_traded_for_another():
     assert (found.failure.first, "data.packing" in needed(found)) == (LOSS, True)
 
 
+def test_accumulation_goes_where_it_only_shows_a_fault_earlier():
+    forward = Divergence(1, "forward")
+    accumulated = failure_of(CP, "train.grad_accum=2", first=forward)
+    assert failure_of(CP).is_same_as(accumulated)
+    assert not failure_of(CP).is_same_as(failure_of(CP, first=forward))
+
+
 def test_of_two_settings_that_each_suffice_the_one_with_more_ranks_goes():
     def bug(side):
         return GRADIENT if side.train.grad_accum > 1 or side.parallelism.dp_shard > 1 else None

@@ -30,8 +30,18 @@ class Failure:
         spec = self.pair.candidate.spec
         return spec.model.config.get("model_type"), spec.side.train.precision
 
+    def _reached_next_micro_batch_in(self, other: "Failure") -> bool:
+        """Under accumulation, what a backward pass does wrong can show first in the next micro-batch's forward pass."""
+        ours, theirs = (failure.pair.candidate.spec.side.train.grad_accum for failure in (self, other))
+        same_step = self.first.step == other.first.step
+        return (
+            same_step and (self.first.quantity, other.first.quantity) == ("gradient", "forward") and ours == 1 < theirs
+        )
+
     def is_same_as(self, other: "Failure") -> bool:
         """It is in the same quantity and no later; in the forward pass, in the same module of some layer."""
+        if self._reached_next_micro_batch_in(other):
+            return True
         if self.first.quantity != other.first.quantity or self.first.step > other.first.step:
             return False
         if self.first.quantity != "forward" or self._place() != other._place():
