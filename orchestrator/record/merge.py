@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 
 from orchestrator.record import files
+from orchestrator.record.packing import pack
 from orchestrator.record.run import BadRecord
 from orchestrator.record.sums import BatchSum, StagedActivationSum, Tensors, TensorSum
 from orchestrator.record.tensor_file import write_tensors
-from orchestrator.record.trace import ModelTensors, Step, read_file
+from orchestrator.record.trace import ModelTensors, Step, read_file, read_step
 from orchestrator.record.whole_model import whole_model
 
 _ACTIVATIONS = ("output", "module", "routing")
@@ -70,6 +71,9 @@ class Merge:
         self._weights = {
             field: torch.cat([table, self._initial[field][len(table) :]]) for field, table in known.items()
         }
+        if self._first_step == 1:
+            start = self._folder / files.probe_step(0)
+            write_tensors(start, _named("weights", self._initial), dataclasses.asdict(self._model))
 
     def _has_new_tensors(self, step: int) -> bool:
         return not self._rows or any(len(self._read(step, rank)["lr"]) > len(self._rows[rank]) for rank in self._ranks)
@@ -111,7 +115,7 @@ class Merge:
         notes = {"inputs": batch.inputs, "rewound": rewound, "summed": sorted(summed)} | {
             quantity: found.shapes for quantity, found in activations.items()
         }
-        write_tensors(self._folder / files.probe_step(number), tensors | {"lr": rates}, notes)
+        write_tensors(self._folder / files.probe_step(number), pack(tensors | {"lr": rates}), notes)
         self._weights = weights
 
     def _merge_next(self) -> None:
@@ -140,7 +144,7 @@ class Merge:
                 tensors[f"{quantity}.{field}"] = _padded(step[f"{quantity}.{field}"], count)
             if field != "sketch":  # an update's other fields describe the weights
                 tensors[f"update.{field}"][known:] = initial[known:]
-        write_tensors(path, tensors, step.notes)
+        write_tensors(path, pack(tensors), step.notes)
 
     def _write_state(self, moment: str, step: int, weights: Tensors) -> None:
         keys = self._read(moment, 0).notes["keys"]
@@ -158,12 +162,9 @@ class Merge:
             self._merge_next()
         for number in range(self._first_step, last_step + 1):
             self._add_late_tensors(number)
-        start = self._folder / files.probe_step(0)
-        if self._first_step == 1:
-            write_tensors(start, _named("weights", self._initial), dataclasses.asdict(self._model))
-        elif list(ModelTensors.of(read_file(start)).parameters) != list(self._model.parameters):
-            raise BadRecord("the resumed model has other parameters than the saved one")
-        else:
+        if self._first_step > 1:
+            if list(ModelTensors.of(read_step(self._folder, 0)).parameters) != list(self._model.parameters):
+                raise BadRecord("the resumed model has other parameters than the saved one")
             self._write_state("loaded", self._first_step - 1, self._initial)
         if saved:
             self._write_state("saved", last_step, self._weights)

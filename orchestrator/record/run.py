@@ -12,6 +12,8 @@ from orchestrator.record.observed import Observed
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.record.stages import across_stages
 
+FORMAT_VERSION = 2  # of `run.json` and `probe/`. Version 1 did not pack its steps
+
 FaultKind = Literal[
     "python_error",
     "out_of_memory",
@@ -30,6 +32,7 @@ FaultKind = Literal[
     "job_failed",
     "no_checkpoint",
     "no_step",
+    "stopped_early",
 ]
 
 
@@ -165,7 +168,7 @@ def seal(run: Run) -> None:
         evidence.append(files.OPENED)
     fields = {found.name: getattr(run, found.name) for found in dataclasses.fields(run)}
     manifest = {
-        "format_version": files.FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         **{name: value for name, value in fields.items() if name not in ("folder", "losses")},
         "fault": dataclasses.asdict(run.fault) if run.fault else None,
         "observed": _stored(run.observed),
@@ -187,7 +190,7 @@ def open_run(folder: Path) -> Run:
     """Read a sealed run, checking each file against its digest."""
     try:
         manifest = files.read_json(folder / files.MANIFEST)
-        if manifest["format_version"] > files.FORMAT_VERSION:
+        if manifest["format_version"] > FORMAT_VERSION:
             raise BadRecord(f"{folder} was written by a newer twinrun (format {manifest['format_version']})")
         if manifest.pop("digest") != files.digest(manifest):
             raise BadRecord(f"{folder / files.MANIFEST} is damaged")

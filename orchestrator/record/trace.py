@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from orchestrator.record import files
+from orchestrator.record.packing import unpack
 from orchestrator.record.run import BadRecord
 from orchestrator.record.tensor_file import read_tensors
 from orchestrator.record.typed import from_json
@@ -31,7 +32,8 @@ class Step:
 
 def read_file(path: Path) -> Step:
     try:
-        return Step(*read_tensors(path))
+        tensors, notes = read_tensors(path)
+        return Step(unpack(tensors), notes)
     except (OSError, ValueError, KeyError, RuntimeError, struct.error) as error:
         raise BadRecord(f"{path} is missing or damaged ({error})") from None
 
