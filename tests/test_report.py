@@ -84,14 +84,17 @@ def test_the_page_leads_with_the_diagnosis_and_keeps_markup_as_text(browser, res
     visit(browser, result.folder)
     header = select(browser, "header")[0].text
     assert header.startswith("\u2717 FAIL") and "every gradient is 2.000 times the baseline's" in header
-    assert len(select(browser, "#pair-1 .js-plotly-plot")) == 3
+    assert len(select(browser, "#pair-1 :is(.chart, .map)")) == 3
     for link in select(browser, ".chips a"):
         link.click()
-    wait_until(lambda: len(select(browser, ".js-plotly-plot")) == 6, 20)
+    wait_until(lambda: len(select(browser, ".chart, .map")) == 6, 20)
+    over = select(browser, "#pair-1 .map td")[0]
+    assert (over.text, "times the limit" in over.get_attribute("title")) == ("\u00d7", True)
+    assert "\u00d7" not in select(browser, "#pair-0 .map")[0].text
     select(browser, "#pair-1 button")[-1].click()
     assert MARKUP in select(browser, "#pair-2 summary b")[0].text
     assert f"{MARKUP} {{" in select(browser, "#pair-2 pre")[0].get_attribute("textContent")
-    assert any("<b>@all</b>" in label.get_attribute("textContent") for label in select(browser, "#pair-1 .ytick"))
+    assert any("<b>@all</b>" in label.get_attribute("textContent") for label in select(browser, "#pair-1 .map th"))
     assert (select(browser, "img"), browser.title) == ([], "FAIL: report - twinrun")
     assert_quiet(browser)
 
@@ -124,7 +127,7 @@ def test_a_grid_of_100_large_pairs_is_a_matrix_and_stays_small(browser, result, 
         "\u2713 pass",
     )
     cells[99].find_element(By.TAG_NAME, "a").click()
-    wait_until(lambda: len(select(browser, "#pair-99 .js-plotly-plot")) == 3, 20)
+    wait_until(lambda: len(select(browser, "#pair-99 :is(.chart, .map)")) == 3, 20)
     assert_quiet(browser)
 
 
@@ -143,7 +146,10 @@ def test_compare_writes_the_reports_too(browser, tmp_path):
     assert ElementTree.parse(tmp_path / "out/junit.xml").find("testsuite").get("failures") == "1"
     assert "NaN" in (tmp_path / "out/summary.md").read_text()
     visit(browser, tmp_path / "out")
-    assert len(select(browser, ".js-plotly-plot")) == 2
+    assert len(select(browser, ".chart, .map")) == 2
+    told = [title.get_attribute("textContent") for title in select(browser, ".strip title")]
+    assert told[1:3] == ["step 2\nbaseline: 2.25\ncandidate: 2.25", "step 3\nbaseline: 2\ncandidate: no number"]
+    assert (tmp_path / "out/report.html").stat().st_size < 50e3
     assert_quiet(browser)
 
 

@@ -1,6 +1,5 @@
-"""`report.html`: one file that opens offline. Its text is there without scripts, and plotly draws the rest."""
+"""`report.html`: one file that opens offline. Its text is there without scripts, and they draw the plots."""
 
-import importlib.util
 from pathlib import Path
 
 import jinja2
@@ -18,11 +17,8 @@ _MOST_IN_FULL = 150  # pairs. Those of a larger launch that need no look get a l
 _LOG_BYTES, _LOG_LINES = 8192, 40
 
 
-def _plotly() -> str:
-    """plotly's script, read without importing the package, which would take longer than all the rest."""
-    spec = importlib.util.find_spec("plotly")
-    assert spec and spec.origin
-    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+def _inlined(name: str) -> Markup:
+    return Markup((_HERE / name).read_text(encoding="utf-8"))
 
 
 def _log_tail(result: Result, name: str) -> str:
@@ -53,6 +49,6 @@ def to_html(result: Result, document: Document, bisection: Bisection | None = No
         words=words,
         size=size,
         log_tail=lambda name: _log_tail(result, name),
-        style=Markup((_HERE / "report.css").read_text(encoding="utf-8")),
-        scripts=[Markup(_plotly()), Markup((_HERE / "report.js").read_text(encoding="utf-8"))],
+        style=_inlined("report.css"),
+        scripts=[_inlined("charts.js"), _inlined("report.js")],
     )

@@ -6,13 +6,9 @@ const BLUE = "#1f62b5", ORANGE = "#d9730d", RED = "#b3261e", GREY = "#565f6b";
 const MAP_TITLES = { module: "module outputs", gradient: "gradients", update: "updates" };
 const MAP_OF = { forward: "module", update: "update" };
 const DECADES = 4; // of the colour scale, on each side of the limit
-
-// plotly reads a few HTML tags in its labels.
-const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
-function element(parent, tag, properties = {}) {
-  return parent.appendChild(Object.assign(document.createElement(tag), properties));
-}
+// A map's cell is 0 where nothing was judged. Otherwise it counts sixteenths of a decade, with the limit at 128.
+const NO_ERROR = 1, LIMIT = 128, FAR_OVER = 255, PER_DECADE = 16;
+const MOST_STEP_LABELS = 20;
 
 function titled(parent, title) {
   const box = element(parent, "div");
@@ -20,62 +16,69 @@ function titled(parent, title) {
   return element(box, "div");
 }
 
-function draw(place, traces, layout) {
-  const shared = {
-    height: 230,
-    margin: { l: 60, r: 10, t: 24, b: 40 },
-    font: { family: "system-ui, sans-serif", size: 12 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-  };
-  Plotly.react(place, traces, { ...shared, ...layout }, { displayModeBar: false, responsive: true });
+function sides(baseline, candidate, candidateName = "candidate") {
+  return [
+    { name: "baseline", values: baseline, color: BLUE },
+    { name: candidateName, values: candidate, color: ORANGE, dash: "6 5" },
+  ];
 }
-
-function line(name, x, y, color, dash = "solid", symbol = "circle") {
-  return { name, x, y, mode: x.length > 50 ? "lines" : "lines+markers", line: { color, dash }, marker: { symbol } };
-}
-
-const stepAxis = (steps) => ({ title: { text: "step" }, zeroline: false, dtick: steps.at(-1) <= 20 ? 1 : undefined });
 
 function drawLoss(parent, loss) {
   const row = element(parent, "div", { className: "side-by-side" });
-  const [curves, apart] = ["Loss", "Difference in loss, against the tolerance"].map((title) => titled(row, title));
-  const { steps, difference, tolerance, factor } = loss;
+  const { steps, difference, tolerance, factor } = loss, nameOf = (step) => `step ${step}`;
   const candidate = factor === 1 ? "candidate" : `candidate \u00d7 ${+factor.toPrecision(3)}`;
-  draw(
-    curves,
-    [line("baseline", steps, loss.baseline, BLUE), line(candidate, steps, loss.candidate, ORANGE, "dash", "x-thin-open")],
-    { xaxis: stepAxis(steps), hovermode: "x unified" },
-  );
+  lineChart(titled(row, "Loss, by step"), steps, sides(loss.baseline, loss.candidate, candidate), { nameOf });
   // A log scale would hide the steps with no difference at all, so those sit on a floor.
   const sizes = [...difference, ...tolerance].filter((size) => size > 0);
   const floor = sizes.length ? Math.min(...sizes) / 10 : 0;
-  const measured = line(difference.includes(0) && floor ? "difference (open: none)" : "difference", steps,
-    difference.map((size) => (size === 0 ? floor : size)), GREY, "solid", difference.map((size) => (size ? "circle" : "circle-open")));
-  draw(
-    apart,
-    [{ ...measured, customdata: difference, hovertemplate: "%{customdata}" }, { ...line("tolerance", steps, tolerance, RED, "dot"), mode: steps.length > 1 ? "lines" : "markers" }],
-    { xaxis: stepAxis(steps), yaxis: { type: floor ? "log" : "linear", exponentformat: "e", dtick: 1 }, hovermode: "x unified" },
-  );
+  const floored = (shown) => ({ shown, values: shown.map((size) => (size === 0 ? floor : size)) });
+  const lines = [
+    { name: difference.includes(0) ? "difference (lowest: none)" : "difference", color: GREY, ...floored(difference) },
+    { name: "tolerance", color: RED, dash: "2 4", ...floored(tolerance) },
+  ];
+  const scale = floor ? logScale : linearScale;
+  lineChart(titled(row, "Difference in loss, against the tolerance"), steps, lines, { nameOf, scale });
+}
+
+function cellColor(level) {
+  const [atLimit, farthest] = level > LIMIT ? ["#f9c49a", "#e8604f"] : ["#8fb6df", "#f4f8fc"];
+  const share = Math.min(1, Math.abs(level - LIMIT) / PER_DECADE / DECADES);
+  return `color-mix(in srgb, ${farthest} ${100 * share}%, ${atLimit})`;
+}
+
+function cellWords(level) {
+  if (level === NO_ERROR) return "no error";
+  if (level === FAR_OVER) return "far over the limit";
+  return `${(10 ** ((level - LIMIT) / PER_DECADE)).toPrecision(2)} times the limit`;
+}
+
+function drawColorKey(place) {
+  const key = element(place, "div", { className: "legend" });
+  const labels = [[-4, "1e-4 of the limit"], [-2, "0.01"], [0, "at the limit"], [0.1, "just over"], [2, "100"], [4, "1e4 times"]];
+  for (const [decades, label] of labels) {
+    element(key, "span", { textContent: label }).style.borderColor = cellColor(LIMIT + PER_DECADE * decades);
+  }
 }
 
 function drawMap(place, map) {
-  const names = DATA.names[map.names].map(asText), cells = atob(map.cells), width = map.steps.length;
-  const levels = names.map((_, row) => map.steps.map((_, column) => cells.charCodeAt(row * width + column)));
-  const each = (convert) => levels.map((row) => row.map((level) => (level ? convert((level - 128) / 16, level) : null)));
-  const words = (decades, level) =>
-    level === 1 ? "no error" : level === 255 ? "far over the limit" : `${(10 ** decades).toPrecision(2)} times the limit`;
-  const heatmap = {
-    type: "heatmap", x: map.steps, y: names, z: each((decades) => decades), zmin: -DECADES, zmax: DECADES, xgap: 1, ygap: 1,
-    colorscale: [[0, "#f4f8fc"], [0.5, "#8fb6df"], [0.501, "#f9c49a"], [1, "#e8604f"]],
-    text: each((decades) => (decades > 0 ? "\u00d7" : "")), texttemplate: "%{text}", textfont: { size: 11, color: "#000" },
-    customdata: each(words), hovertemplate: "%{y}<br>step %{x}: %{customdata}<extra></extra>", hoverongaps: false,
-    colorbar: { lenmode: "pixels", len: 200, y: 1, yanchor: "top", thickness: 12, tickvals: [-4, -2, 0, 2, 4], ticktext: ["1e-4", "0.01", "the limit", "100", "1e4"] },
-  };
-  draw(place, [heatmap], {
-    height: Math.max(250, 15 * names.length + 60),
-    margin: { l: 10, r: 10, t: 44, b: 6 },
-    xaxis: { ...stepAxis(map.steps), side: "top", showgrid: false },
-    yaxis: { type: "category", autorange: "reversed", automargin: true, dtick: 1, showgrid: false, tickfont: { size: 11 } },
+  const cells = atob(map.cells), width = map.steps.length, every = Math.ceil(width / MOST_STEP_LABELS);
+  place.replaceChildren();
+  drawColorKey(place);
+  const table = element(element(place, "div", { className: "scrolls" }), "table", { className: "map" });
+  const heading = element(table, "tr");
+  element(heading, "th", { textContent: "step", scope: "row" });
+  for (let column = 0; column < width; column += every) {
+    element(heading, "th", { textContent: map.steps[column], scope: "col", colSpan: Math.min(every, width - column) });
+  }
+  DATA.names[map.names].forEach((name, number) => {
+    const row = element(table, "tr");
+    element(row, "th", { textContent: name, scope: "row" });
+    map.steps.forEach((step, column) => {
+      const cell = element(row, "td"), level = cells.charCodeAt(number * width + column);
+      cell.title = `${name}\nstep ${step}: ${level ? cellWords(level) : "not judged"}`;
+      cell.textContent = level > LIMIT ? "\u00d7" : "";
+      if (level) cell.style.background = cellColor(level);
+    });
   });
 }
 
@@ -91,12 +94,12 @@ function drawMaps(parent, maps, quantity) {
 }
 
 function drawCosts(parent, costs) {
-  const row = element(parent, "div", { className: "side-by-side" }), nights = costs.map((night) => night.night);
+  const row = element(parent, "div", { className: "side-by-side" }), nights = costs.map((_, number) => number);
+  const nameOf = (number) => costs[number].night.replace("T", " "), tickOf = (number) => costs[number].night.slice(5, 10);
   const facts = [["Seconds for a step, by night", "step_seconds", 1], ["Peak memory in MiB, by night", "peak_memory_bytes", 2 ** 20]];
-  for (const [place, fact, unit] of facts.map(([title, ...rest]) => [titled(row, title), ...rest])) {
-    const of = (side) => costs.map((night) => night[`${side}.${fact}`] / unit);
-    const traces = [line("baseline", nights, of("baseline"), BLUE), line("candidate", nights, of("candidate"), ORANGE, "dash", "x")];
-    draw(place, traces, { height: 180, yaxis: { rangemode: "tozero" } });
+  for (const [title, fact, unit] of facts) {
+    const of = (side) => costs.map((night) => Number((night[`${side}.${fact}`] / unit).toPrecision(4)));
+    lineChart(titled(row, title), nights, sides(of("baseline"), of("candidate")), { height: 150, alsoShow: [0], nameOf, tickOf });
   }
 }
 
