@@ -73,14 +73,18 @@ def main() -> None:
         work = Path(name)
         twinrun(work, "warm-up", *PAIR)  # so that no side pays for the first read of the libraries
         print("| work | by hand | losses only | all checks | again, cached |\n|---|---|---|---|---|")
+        by_hand_seconds = []
         for title, arguments in (("one pair", PAIR), ("baseline and five layouts", GRID)):
             hand = by_hand(work, arguments)
+            by_hand_seconds.append(hand)
             ours = [twinrun(work, title, *arguments, *extra)[0] for extra in (LOSSES_ONLY, [], [])]
             print(
                 f"| {title} | {hand:.1f} s | "
                 + " | ".join(f"{seconds:.1f} s ({hand / seconds:.1f}x)" for seconds in ours)
                 + " |"
             )
+        hand, cold = by_hand_seconds[0], twinrun(work, "cold", *PAIR, "launcher.start=cold")[0]
+        print(f"| one pair, started cold | {hand:.1f} s | | {cold:.1f} s ({hand / cold:.2f}x) | |")
         print("\n| pairs planned | time | peak memory |\n|---|---|---|")
         for pairs in (1000, 10_000):
             seconds, usage, _ = twinrun(work, "none", "plan", "-m", f"candidate.train.seed=range(1,{pairs + 1})")
