@@ -13,6 +13,7 @@ import pytest
 
 from tests.cluster import AS_USER, USER, obstacle, running_cluster
 from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, setting, twinrun, wait_until
+from tests.test_early_stop import WRONG_FROM_STEP_6
 
 pytestmark = pytest.mark.slurm
 
@@ -146,6 +147,16 @@ def test_cp_across_two_nodes_gives_the_local_losses(site, tmp_path):
     assert launch.losses(launch.pair["candidate"]) == local.losses(local.pair["candidate"])
     job = site.ledger()["entries"][1]["job"]
     assert {"gres/gpu=2", "node=2"} <= set(site.cluster.run("sacct", "-nPX", "-j", job, "-o", "AllocTRES").split(","))
+
+
+@on_accounted
+def test_a_candidate_that_has_failed_is_stopped_on_its_nodes(site, tmp_path):
+    (tmp_path / "wrong.py").write_text(WRONG_FROM_STEP_6)
+    pair = "+experiment=script", setting("recipe.path", ROOT / "examples" / "distributed_loop.py")
+    pair += setting("candidate.recipe.path", tmp_path / "wrong.py"), "recipe.args='--steps 100'", "train.steps=100"
+    launch = site.run(*pair, *TWO_NODES, "checks.level=rounding", "checks.noise.runs=1", "checks.stop_early=true")
+    assert (launch.code, launch.pair["first_divergence"]["step"]) == (1, 6), launch.text
+    assert launch.pair["candidate"]["fault"]["kind"] == "stopped_early"
 
 
 @on_accounted

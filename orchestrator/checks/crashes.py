@@ -19,6 +19,7 @@ _FAULTS = {
     "not_started": "could not start",
     "preempted": "was interrupted",
     "cancelled": "was stopped",
+    "stopped_early": "was stopped",
     "rejected": "was rejected",
     "changed": "was not started",
     "job_failed": "was not started",

@@ -73,7 +73,12 @@ def decibels(relative_error: float) -> float:
 
 
 def gather_evidence(case: Case) -> Evidence:
-    comparison, samples, tie = compare(case.baseline, case.candidate), case.samples, None
+    return weigh(case, compare(case.baseline, case.candidate))
+
+
+def weigh(case: Case, comparison: Comparison) -> Evidence:
+    """The comparison, with the limits that this case sets."""
+    samples, tie = case.samples, None
     if scripts.clips_unseen(case.baseline, case.candidate):
         comparison = scripts.after_clipping(comparison)
         samples = [dataclasses.replace(found, comparison=scripts.after_clipping(found.comparison)) for found in samples]

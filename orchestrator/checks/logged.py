@@ -123,7 +123,7 @@ def after_gradients(loss: Check, checks: list[Check]) -> Check:
 def check_loss(case: Case, evidence: Evidence | None) -> Check:
     """What scripts log is compared only with its like."""
     runs = case.baseline, case.candidate, *(sample.run for sample in case.samples)
-    if not case.has_script or all(run.logged for run in runs):
+    if all(run.logged for run in runs) or not (case.has_script or case.has_crashed):
         return _check(case, "loss", lambda run: run.losses, case.settings.loss, evidence)
     factor = scripts.loss_factor(case.baseline, case.candidate) if case.baseline.probed_steps else 1.0
     scaled = _check_backward_loss(case, evidence, factor)

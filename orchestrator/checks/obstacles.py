@@ -18,9 +18,13 @@ _HINTS: dict[Obstacle, str] = {
 }
 
 
+def has_kinks(run: Run) -> bool:
+    return any(rank.kinks for rank in run.observed)
+
+
 def _branches(run: Run) -> list[int] | None:
     """By step, the digest of the branches that all ranks' kinks took; None if they have none."""
-    if not any(rank.kinks for rank in run.observed):
+    if not has_kinks(run):
         return None
     by_segment = (zip(*(rank.kinks or () for rank in segment.observed), strict=False) for segment in run.segments)
     return [sum(ranks) for steps in by_segment for ranks in steps]
@@ -44,10 +48,14 @@ def _may_be_a_kink(case: Case, judgement: Judgement) -> bool:
     return all(check.divergence and check.divergence.order >= earliest for check in _red_checks(judgement))
 
 
+def have_parted(blind_before: torch.Tensor) -> bool:
+    """Whether drift has by now made the limits wider than the tensors themselves."""
+    return len(blind_before) > 1 and float(blind_before[-1]) > max(1.0, 2 * float(blind_before[0]))
+
+
 def _may_be_drift(judgement: Judgement, blind_before: torch.Tensor) -> bool:
     """Runs that have parted each meet spikes of their own. That does not excuse a loss beyond its limit."""
-    parted = len(blind_before) > 1 and float(blind_before[-1]) > max(1.0, 2 * float(blind_before[0]))
-    return parted and all(check.name != "loss" for check in _red_checks(judgement))
+    return have_parted(blind_before) and all(check.name != "loss" for check in _red_checks(judgement))
 
 
 def _chance(case: Case, evidence: Evidence, judgement: Judgement, blind_before: torch.Tensor) -> Obstacle | None:
@@ -75,7 +83,7 @@ def with_obstacles(judgement: Judgement, case: Case, evidence: Evidence) -> Judg
     found: dict[Obstacle, bool] = {
         "precision": case.level == "rounding" and at_start > WEAK and case.has_low_precision,
         "drift": bool(((before > without_drift) | before.isinf()).any()),
-        "kinks": chance == "kinks" or (weak and case.level == "rounding" and _branches(case.baseline) is not None),
+        "kinks": chance == "kinks" or (weak and case.level == "rounding" and has_kinks(case.baseline)),
     }
     return dataclasses.replace(
         judgement,

@@ -56,11 +56,12 @@ class Checks(Section):
     sensitivity: Positive | None = None
     probe: bool = True
     allow_same_code: bool = False  # whether two environments may prove to import the same code
+    stop_early: bool = False  # whether a candidate is stopped once it has failed
 
     @property
     def need_noise(self) -> bool:
         """Whether these checks need the baseline's noise runs however closely the sides agree."""
-        return self.noise.always or self.sensitivity is not None or "effect" in self.require
+        return self.noise.always or self.stop_early or self.sensitivity is not None or "effect" in self.require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,11 +59,18 @@ def _take_over(plan: Plan, folder: Path, launcher: Launcher) -> bool:
     return not finished and launcher.under_way(folder)
 
 
+def _purpose(plan: Plan, later_runs: list[PlannedRun]) -> str:
+    if any(run in plan.stoppable for run in later_runs):
+        return "Running the candidates"
+    return "Measuring the baseline's noise" if all(run.spec.noise for run in later_runs) else "Running follow-ups"
+
+
 def _complete(
     plan: Plan, folder: Path, runner: Runner, obtain: Obtain, progress: Progress, hooks: Hooks, began: float
 ) -> Result | None:
     """Obtains the pairs' runs, and then the noise runs and the follow-ups that their verdicts call for."""
     wanted = [run for pair in plan.pairs for run in pair.runs.at_once(noise_on_demand=pair.noise_on_demand)]
+    wanted = [run for run in wanted if run not in plan.stoppable]
     verdicts, is_later_round = Verdicts(plan, runner.outcomes, runner.work, runner.cache), False
     while wanted:
         with progress.running(len(runner.outstanding(wanted))):
@@ -74,9 +81,7 @@ def _complete(
                 runner.trim_cache()
         wanted, is_later_round = verdicts.advance(), True
         if wanted:
-            only_noise = all(run.spec.noise for run in wanted)
-            purpose = "Measuring the baseline's noise" if only_noise else "Running follow-ups"
-            progress.say(f"{purpose}: {plural(len(wanted), 'more run')}")
+            progress.say(f"{_purpose(plan, wanted)}: {plural(len(wanted), 'more run')}")
     runner.remove_unused()
     plan.secrets().hide_in(launcher_for(plan.launcher).own_logs(folder))
     pairs, seconds = verdicts.results(hooks.review(plan, folder)), time.monotonic() - began

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from orchestrator.checks.case import Case
 from orchestrator.checks.crashes import nothing_to_compare, with_crash
+from orchestrator.checks.early_failure import has_failed_so_far
 from orchestrator.checks.follow_ups import next_follow_up, with_follow_ups
 from orchestrator.checks.judge import judge, judge_without_noise
 from orchestrator.checks.low_precision import check_low_precision
@@ -240,6 +241,25 @@ class Judging:
                 (self._open if lacking else answered).extend(questions)
             untried = [question for done in answered if (question := self._follow_up(done.pair))]
         return list(dict.fromkeys(needed))
+
+    def _has_failed_so_far(self, pair: Pair, written_in: Path, step: int) -> bool:
+        baseline, noise = self._run(pair.baseline), self._useful_noise(pair.runs)
+        if self._lacking(noise) or any(self._run(run).fault for run in (pair.baseline, *noise)):
+            return False
+        may_lose_dropout = any(follow_up.controls == DROPOUT_OFF for follow_up in pair.follow_ups)
+        if may_lose_dropout and baseline.first_rank.random_draws is not None:
+            return False
+        # Its facts come only when it ends, and its settings lie in its own folder.
+        candidate = dataclasses.replace(baseline, folder=baseline.folder.with_name(pair.candidate.name))
+        case = Case(baseline, candidate, self._noise(pair.baseline, noise), pair.level, pair.checks)
+        return has_failed_so_far(case, written_in, step)
+
+    def has_failed_so_far(self, candidate: str, written_in: Path, step: int) -> bool:
+        """Whether the run of this folder, which is in this step, has failed every pair that it serves."""
+        pairs = [pair for pair in self._plan.pairs if pair.candidate.folder == candidate]
+        with contextlib.suppress(Exception):  # a record that is being written may not fit together yet
+            return all(self._has_failed_so_far(pair, written_in, step) for pair in pairs)
+        return False
 
     def _low_precision(self, pair: Pair) -> Check | None:
         planned = {one.controls: one.runs for one in pair.follow_ups}

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from orchestrator.engine.early_stop import EarlyStop
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Outcome
 from orchestrator.engine.script_output import missing_checkpoint
@@ -42,6 +43,7 @@ class Runner:
         self._secrets = plan.secrets()
         self._baselines = baselines_of(plan)
         self.outcomes: dict[str, Outcome] = {}
+        self._early_stop = EarlyStop(plan, self.outcomes, self.work)
 
     def outstanding(self, wanted: Iterable[PlannedRun]) -> list[PlannedRun]:
         """Those of these runs, and of the runs that they need, that have no outcome yet, in the plan's order."""
@@ -116,8 +118,9 @@ class Runner:
         """The first ranks are importing their libraries, so this is the time to import ours."""
         self.work.prepare()
 
-    def reached(self, job: Job, step: int) -> None:
+    def reached(self, job: Job, step: int, written_in: Path) -> None:
         self._progress.reached(job.run, step)
+        self._early_stop.reached(job.run, step, written_in)
 
     def retrying(self, job: Job, fault: Fault) -> None:
         self._progress.say(f"{job.run.name}: trying again, because {fault.message}")
@@ -141,7 +144,7 @@ class Runner:
         try:
             if not fault:
                 run = self.work.collect(job.folder, key=key, seconds=seconds)
-            elif job.run.spec.side.is_script and fault.kind != "not_started":
+            elif fault.kind == "stopped_early" or (job.run.spec.side.is_script and fault.kind != "not_started"):
                 run = self.work.collect_failed(job.folder, fault, seconds=seconds)
             else:
                 run = Run(folder=job.folder, fault=fault, seconds=seconds)

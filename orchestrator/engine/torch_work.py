@@ -45,13 +45,22 @@ class _Work:
         with one_thread():
             record_output(run)
 
-    def advance(self, outcomes: dict[str, Outcome]) -> list[str]:
+    def _judging_with(self, outcomes: dict[str, Outcome]) -> "Judging":
         from orchestrator.engine.judging import Judging
 
         self._outcomes.update(outcomes)
         self._judging = self._judging or Judging(self._plan, self._outcomes)
+        return self._judging
+
+    def has_failed_so_far(self, outcomes: dict[str, Outcome], candidate: str, written_in: Path, step: int) -> bool:
+        judging = self._judging_with(outcomes)
         with one_thread():
-            return [run.folder for run in self._judging.advance()]
+            return judging.has_failed_so_far(candidate, written_in, step)
+
+    def advance(self, outcomes: dict[str, Outcome]) -> list[str]:
+        judging = self._judging_with(outcomes)
+        with one_thread():
+            return [run.folder for run in judging.advance()]
 
     def judgements(self, outcomes: dict[str, Outcome], review: "Review | None") -> list[Judgement]:
         self.advance(outcomes)
@@ -97,6 +106,9 @@ class TorchWork:
 
     def record_output(self, run: Run) -> None:
         self._call("record_output", run)
+
+    def has_failed_so_far(self, outcomes: dict[str, Outcome], candidate: str, written_in: Path, step: int) -> bool:
+        return self._call("has_failed_so_far", outcomes, candidate, written_in, step)
 
     def advance(self, outcomes: dict[str, Outcome]) -> list[str]:
         """Judges all that has been run, and returns the folders of the runs that are needed next."""

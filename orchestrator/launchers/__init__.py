@@ -31,7 +31,8 @@ class Listener(Protocol):
     def idle(self) -> None:
         """Called once, when the first runs have been started and there is nothing to do but wait."""
 
-    def reached(self, job: Job, step: int) -> None: ...
+    def reached(self, job: Job, step: int, written_in: Path) -> None:
+        """The run is in this step, and its ranks write in this folder."""
 
     def retrying(self, job: Job, fault: Fault) -> None: ...
 

@@ -63,6 +63,8 @@ def _raised(folder: Path, rank: int, report: dict[str, Any]) -> Fault:
     error, log = report["error"], report.get("log") or files.rank_log(rank)
     if sharding := error.partition("UnreadableSharding: ")[2]:
         return Fault("unreadable", sharding, log)
+    if where := error.partition("StoppedEarly: ")[2]:
+        return Fault("stopped_early", f"checks.stop_early ended it {where}", log)
     if re.fullmatch(r"SystemExit: \d+", error):  # as after a bad argument: the script has said why itself
         said = files.tail(folder / log).rpartition("Traceback (most recent call last)")[0]
         if said.strip():

@@ -141,6 +141,8 @@ class _Planner:
         if unseen := differences.unprovable(differing):
             notes.append(f"twinrun cannot observe whether these took effect: {', '.join(unseen)}")
         checks = point.config.checks
+        if checks.stop_early and theirs.previous:
+            notes.append("checks.stop_early does not stop a candidate that resumes from a checkpoint")
         level = checks.level or differences.default_level(differing, ours.recorded, theirs.recorded)
         if device == "cuda" and level == "exact":
             strict = functools.partial(dataclasses.replace, strict_kernels=True)
@@ -184,6 +186,8 @@ class _Planner:
                 f"checks.probe=false cannot make the required check {needs_probe[0]}. "
                 "To judge by losses alone, add 'checks.require=[loss]'."
             )
+        if point.config.checks.stop_early and not point.config.checks.probe:
+            raise UsageError("checks.stop_early needs the probe, which checks.probe=false turns off.")
         try:
             return self._pair(point)
         except Refusal as refusal:

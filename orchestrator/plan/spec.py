@@ -286,6 +286,17 @@ class Plan:
     def all_runs(self) -> tuple[PlannedRun, ...]:
         return (*self.runs, *self.follow_up_runs)
 
+    @functools.cached_property
+    def stoppable(self) -> tuple[PlannedRun, ...]:
+        """The candidates that `checks.stop_early` may stop, which start once their baselines have ended."""
+        needed_whole = {run.after for run in self.all_runs}
+        for pair in self.pairs:
+            needed_whole.update((pair.baseline, *pair.noise))
+            needed_whole.update(run for follow_up in pair.follow_ups for run in follow_up.runs or ())
+            if pair.candidate.spec.previous or not pair.checks.stop_early:
+                needed_whole.add(pair.candidate)
+        return tuple(dict.fromkeys(pair.candidate for pair in self.pairs if pair.candidate not in needed_whole))
+
     def secrets(self) -> Secrets:
         return Secrets(run.spec.side.env for run in self.runs)
 

@@ -125,10 +125,9 @@ def collect(folder: Path, *, key: str, seconds: float, crashed: bool = False) ->
 
 
 def collect_failed(folder: Path, fault: Fault, *, seconds: float) -> Run:
-    """A run that failed. Of a script it has the steps that were finished, if every rank could report them."""
+    """A run that failed or was stopped. It has the steps that were finished, if every rank could report them."""
     with contextlib.suppress(BadRecord):
-        spec = Run(folder=folder).spec
-        if spec.is_script and not spec.saves_checkpoint and fault.kind != "bad_record":
+        if not Run(folder=folder).spec.saves_checkpoint and fault.kind != "bad_record":
             run = collect(folder, key="", seconds=seconds, crashed=True)
             if run.first_rank.steps:
                 return dataclasses.replace(run, fault=fault, cacheable=False)

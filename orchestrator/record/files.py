@@ -30,6 +30,7 @@ BATCHES = f"{SCRIPT_OUTPUT}/.batches"  # a baseline's, for the runs that replay 
 PROGRESS = f"{SCRATCH}/progress"
 OWN_PORT = f"{SCRATCH}/port"
 CRASHED = f"{SCRATCH}/crashed"
+STOP = f"{SCRATCH}/stop"  # by the launcher, once the run has failed its pair
 MERGE_STATE = f"{SCRATCH}/merged.safetensors"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 PROBE = "probe"

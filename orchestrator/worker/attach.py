@@ -27,21 +27,23 @@ from orchestrator.worker.probe.readable import Readable
 from orchestrator.worker.probe.recorder import Recorder
 from orchestrator.worker.probe.reloads import Reloads
 from orchestrator.worker.seat import Seat
-from orchestrator.worker.steps import StepTally
+from orchestrator.worker.steps import StepTally, StoppedEarly
 from orchestrator.worker.tracker import Tracker
 
 
 @dataclass
 class _Progress(Observer):
-    """Tells the launcher which step the run is in, and that it is alive."""
+    """Tells the launcher which step the run is in, and that it is alive. The launcher may ask it to stop."""
 
-    path: Path
+    folder: Path
     step: int
     seat: Seat
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         if self.seat.rank == 0:
-            files.write_bytes(self.path, str(self.step).encode())
+            files.write_bytes(self.folder / files.PROGRESS, str(self.step).encode())
+            if (self.folder / files.STOP).exists():
+                raise StoppedEarly(f"in step {self.step}")
 
     def step_ended(self, step: StepTally, *, last: bool) -> None:
         self.step = step.number + 1
@@ -89,7 +91,7 @@ def attach(spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat) -> tu
             observers.append(Rewinder(spec.rewind, recorder.weights_put_back))
             smooth_kinks()
     observers.append(facts)
-    observers.append(_Progress(folder / files.PROGRESS, spec.first_step, seat))
+    observers.append(_Progress(folder, spec.first_step, seat))
     tracker = Tracker(spec, facts, observers)
     if spec.dropout_off:
         facts.seen.dropout = DropoutFacts()

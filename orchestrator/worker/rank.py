@@ -25,7 +25,7 @@ from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches import child_processes
 from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
-from orchestrator.worker.steps import StopTraining
+from orchestrator.worker.steps import StoppedEarly, StopTraining
 
 
 def _code_in_doubt(main: str) -> bool:
@@ -65,9 +65,9 @@ class Observation:
         spec, folder, planned_in = self._spec, self._folder, Path(self._lineage.spec_path).parent
         self._tracker, self._facts = attach(spec, planned_in, folder, self.seat)
         self._checkpoints = CheckpointFiles(folder) if spec.is_script else None
+        if spec.world_size > 1 or self._lineage.is_descendant:
+            self._salvage.watch_other_ranks()
         if spec.is_script:
-            if spec.world_size > 1 or self._lineage.is_descendant:
-                self._salvage.watch_other_ranks()
             own_ranks.watch(self._lineage)
             child_processes.watch(self.descendant_ended)
             child_processes.hide_from_data_workers(FOLLOW_VARIABLE)
@@ -119,7 +119,7 @@ class Observation:
         name = files.rank_report(self.seat.rank) if is_rank else files.process_error(os.getpid())
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
             files.write_json(self._folder / name, self._secrets.hide(report))
-        if self._spec.is_script and self.seat.is_taken:
+        if self.seat.is_taken and (self._spec.is_script or isinstance(error, StoppedEarly)):
             self._salvage.after_crash()
 
     def descendant_ended(self, error: BaseException | None) -> None:

@@ -1,4 +1,4 @@
-"""Saves the record of the steps that a script finished before it crashed.
+"""Saves the record of the steps that a script finished before it crashed, or a run before it was stopped early.
 
 The other ranks may be waiting in a collective for the one that crashed, and are killed when it exits. So a thread of
 each watches for its mark, and it waits a little for their reports.

@@ -14,6 +14,10 @@ class StopTraining(BaseException):
     """Stops a script that has taken the steps that were asked for. `except Exception` lets it through."""
 
 
+class StoppedEarly(BaseException):
+    """Ends a run that has failed its pair. The other ranks learn of it as they would of a crash."""
+
+
 class Phase(enum.Enum):
     IDLE = enum.auto()
     FORWARD = enum.auto()

@@ -81,7 +81,7 @@ class _Scheduler:
         attempt.watch.look()
         if attempt.watch.step != step:
             self._gates.reached(attempt.job, attempt.watch.step)
-            self._listener.reached(attempt.job, attempt.watch.step)
+            self._listener.reached(attempt.job, attempt.watch.step, attempt.job.folder)
         fault = attempt.watch.overdue() if succeeded is None else None
         if succeeded is None and fault is None:
             return

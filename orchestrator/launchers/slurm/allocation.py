@@ -1,6 +1,7 @@
 """Makes a launch's runs as steps of the allocation that its shell is in."""
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -56,7 +57,7 @@ def _run_in_turn(head: Head, jobs: list[Job], listener: Listener) -> None:
         else:
             listener.started(job, "srun")
             with contextlib.suppress(JobEnding):
-                head.run(job.run.folder)
+                head.run(job.run.folder, functools.partial(listener.reached, job))
             cancelled = job_files.Ending(Fault("cancelled", "SLURM cancelled its step", job_files.ATTEMPTS))
             ending = job_files.read_ending(job.folder) or cancelled
         gates.reached(job, step_reached(job.folder))

@@ -149,7 +149,7 @@ class Driver:
             elif queued.state == "PENDING":
                 self._listener.queued(job, f"{state} ({queued.reason})")
         if running and (step := step_reached(tried[-1])):
-            self._listener.reached(job, step)
+            self._listener.reached(job, step, tried[-1])
 
     def _follow(self, entry: Entry, index: int, queued: Queued | None, accounted: str | None) -> None:
         names, limits = self._unended(entry, index), self._settings

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.config.schema import LauncherConfig
@@ -25,6 +26,8 @@ _TASK_FAILED = re.compile(r"tasks? [\d,-]+: Exited with exit code")
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|exceeded memory limit", re.IGNORECASE)
 _POLL = 0.1
 _SETTLE = 1.0  # seconds for SLURM's own signal to arrive, if it was SLURM that ended the step
+
+Reached = Callable[[int, Path], None]  # is told of each new step, and of the folder that the ranks write in
 
 
 class JobEnding(Exception):
@@ -81,7 +84,7 @@ class Head:
         exits = node_messages.exits_in(log) | exits_in_log(log)
         return find_fault(attempt, task.world_size, exits, killed_for_memory=False)
 
-    def _attempt(self, folder: Path, attempt: Path, task: job_files.Task) -> job_files.Ending:
+    def _attempt(self, folder: Path, attempt: Path, task: job_files.Task, reached: Reached) -> job_files.Ending:
         (attempt / files.LOGS).mkdir(parents=True)
         watch, fault = Watch(attempt, self._settings), None
         step, succeeded = self._step_for(task), None
@@ -89,7 +92,10 @@ class Head:
             step.start(folder, attempt)
             while (succeeded := step.succeeded()) is None and not (fault := watch.overdue()):
                 time.sleep(_POLL)
+                before = watch.step
                 watch.look()
+                if watch.step != before:
+                    reached(watch.step, attempt)
         finally:
             if not succeeded:
                 self.close(at_once=True)
@@ -100,7 +106,7 @@ class Head:
             job_files.wait_for(lambda: visible(attempt), self._settings.file_timeout)
         return job_files.Ending(fault, watch.seconds)
 
-    def _run(self, folder: Path) -> None:
+    def _run(self, folder: Path, reached: Reached) -> None:
         """Each attempt has a folder of its own, so a rank left over from another cannot write into its record."""
         try:
             task, retries = job_files.read_task(folder), self._settings.retries
@@ -110,7 +116,7 @@ class Head:
             return  # the driver reports it with its predecessor's fault
         while (number := len(job_files.attempts(folder)) + 1) <= retries + 1:
             attempt = folder / job_files.ATTEMPTS / str(number)
-            ending = self._attempt(folder, attempt, task)
+            ending = self._attempt(folder, attempt, task, reached)
             if not (ending.fault and ending.fault.kind == "port_taken" and number <= retries):
                 for name in (files.LOGS, files.SCRATCH, files.SCRIPT_OUTPUT, files.PROBE):
                     shutil.rmtree(folder / name, ignore_errors=True)
@@ -120,10 +126,10 @@ class Head:
         message = f"it was interrupted {retries + 1} times, and launcher.retries={retries}"
         return job_files.write_ending(folder, job_files.Ending(Fault("preempted", message, job_files.ATTEMPTS)))
 
-    def run(self, name: str) -> None:
+    def run(self, name: str, reached: Reached = lambda step, written_in: None) -> None:
         # Decided before a requeue, or cancelled while this job waited.
         if not (job_files.read_ending(self._output / name) or (self._output / job_files.CANCELLED).exists()):
-            self._run(self._output / name)
+            self._run(self._output / name, reached)
 
 
 def run_head(output: Path, batch: str) -> int:

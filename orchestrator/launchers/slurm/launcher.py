@@ -77,7 +77,8 @@ class SlurmLauncher:
         return misfit(baseline, candidate, settings, None)
 
     def preview(self, plan: Plan, folder: Path) -> str:
-        return submission.describe(plan, submission.write_scripts(plan, list(plan.runs), folder), folder)
+        first = [run for run in plan.runs if run not in plan.stoppable]
+        return submission.describe(plan, submission.write_scripts(plan, first, folder), folder)
 
     def check(self, plan: Plan) -> None:
         require_slurm()

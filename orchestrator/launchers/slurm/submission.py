@@ -30,7 +30,8 @@ def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path, stem: str = 
 
 def _cost(plan: Plan, found: list[batches.Batch]) -> str:
     follow_ups = batches.group(list(plan.follow_up_runs), plan.launcher, 1) if plan.follow_up_runs else []
-    hours, retries = batches.gpu_hours([*found, *follow_ups], plan.launcher), plan.launcher.retries
+    candidates = batches.group(list(plan.stoppable), plan.launcher, 1) if plan.stoppable else []
+    hours, retries = batches.gpu_hours([*found, *candidates, *follow_ups], plan.launcher), plan.launcher.retries
     if hours is None:
         return "GPU-hours with no bound, since there is no time limit"
     remarks = []
@@ -63,7 +64,7 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
         cancel(output)  # an earlier scancel may have failed, and its jobs would take the new scripts for their own
     shutil.rmtree(output / job_files.HOME, ignore_errors=True)
     (output / job_files.JOB_LOGS).mkdir(parents=True)
-    for run in (*missing, *plan.follow_up_runs):
+    for run in (*missing, *plan.stoppable, *plan.follow_up_runs):
         (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
         shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)
     if cluster := cluster_of(plan.launcher):

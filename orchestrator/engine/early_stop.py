@@ -1,0 +1,29 @@
+"""Carries out `checks.stop_early`: looks at candidates while they train, and tells those that have failed to stop."""
+
+import contextlib
+import math
+from pathlib import Path
+
+from orchestrator.engine.result import Outcome
+from orchestrator.engine.torch_work import TorchWork
+from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.record import files
+
+# Each look reads all the steps so far, so looks that thin out like this cost a few whole comparisons in all.
+_GROWTH = 1.25
+_FIRST_LOOK = 3  # the step by which the first has been merged
+
+
+class EarlyStop:
+    def __init__(self, plan: Plan, outcomes: dict[str, Outcome], work: TorchWork) -> None:
+        self._outcomes, self._work = outcomes, work
+        self._next_look: dict[PlannedRun, float] = dict.fromkeys(plan.stoppable, _FIRST_LOOK)
+
+    def reached(self, run: PlannedRun, step: int, written_in: Path) -> None:
+        if step < self._next_look.get(run, math.inf):
+            return
+        self._next_look[run] = step * _GROWTH
+        if self._work.has_failed_so_far(self._outcomes, run.folder, written_in, step):
+            del self._next_look[run]
+            with contextlib.suppress(OSError):  # the run may have ended meanwhile
+                (written_in / files.STOP).touch()
