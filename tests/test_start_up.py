@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
+from orchestrator.launchers.preload import further_modules
 from orchestrator.store.cache import Cache
 from orchestrator.worker import import_reads
 from orchestrator.worker.cuda_fork import in_child
 from orchestrator.worker.import_reads import ImportReads
-from tests.support import setting, twinrun
+from tests.support import plan_for, setting, twinrun
 
 # It notes each import of torch, and reads a variable as the interpreter starts.
 SITE = """
@@ -97,3 +98,13 @@ def test_a_damaged_or_misplaced_verdict_is_not_recalled(tmp_path):
     (stored,) = (tmp_path / "verdicts" / key).iterdir()
     stored.write_text(stored.read_text().replace("fail", "pass"))
     assert cache.recall(key) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "preloaded"),
+    [("from torch import nn", False), ("import numpy, json", False), ("import trl", True), ("from . import a", True)],
+)
+def test_transformers_is_not_imported_for_a_script_of_plain_torch(tmp_path, line, preloaded):
+    (tmp_path / "train.py").write_text(f"import torch\ndef main():\n    {line}\n")
+    plan = plan_for("+experiment=script", setting("recipe.path", tmp_path / "train.py"), "candidate.env.OTHER=1")
+    assert ("transformers.trainer" in further_modules(run.spec for run in plan.all_runs)) == preloaded

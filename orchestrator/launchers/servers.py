@@ -4,7 +4,6 @@ import functools
 import pkgutil
 import re
 import sys
-from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -36,19 +35,6 @@ def starts_warm(spec: RunSpec, asked: str | None) -> bool:
     if spec.list_imports or (spec.side.is_script and _shadows_a_library(Path(spec.program.folder), spec.interpreter)):
         return False
     return asked == "warm" or (asked is None and sys.platform == "linux")
-
-
-def further_modules(specs: Iterable[RunSpec]) -> list[str]:
-    """The modules that hold these runs' models, cut them into stages, or shard them."""
-    modules = set()
-    for spec in specs:
-        if spec.architecture:
-            modules.add(spec.architecture.module)
-        if spec.side.parallelism.pp > 1:
-            modules.add("torch.distributed.pipelining")
-        if spec.side.parallelism.zero and spec.device == "cpu":
-            modules.add("torch._inductor.compile_fx")  # DeepSpeed imports it as it sets ZeRO up, for seconds
-    return sorted(modules)
 
 
 def _may_serve(server: ForkServer, request: WarmRequest) -> bool:

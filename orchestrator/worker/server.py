@@ -36,10 +36,7 @@ _PRELOAD = (
     "torch.distributed.tensor.parallel",
     "torch.distributed._composable.replicate_with_fsdp",
     "accelerate.commands.launch",
-    "transformers.trainer",
-    "deepspeed",  # wherever it is installed, accelerate imports it to unwrap a model
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.auto.tokenization_auto",
+    "torch._dynamo",
     "orchestrator.worker.attach",
     "orchestrator.worker.rank",
 )

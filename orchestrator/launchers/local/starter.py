@@ -10,8 +10,9 @@ from typing import Protocol
 from orchestrator.launchers import Job
 from orchestrator.launchers.local.cold import ColdRun
 from orchestrator.launchers.local.resources import Grant
+from orchestrator.launchers.preload import further_modules
 from orchestrator.launchers.reaper import reaped
-from orchestrator.launchers.servers import Servers, further_modules, starts_warm
+from orchestrator.launchers.servers import Servers, starts_warm
 from orchestrator.launchers.warm import WarmRequest
 from orchestrator.plan.command import inherited_environment, run_variables
 from orchestrator.plan.spec import RunSpec

@@ -8,7 +8,8 @@ from pathlib import Path
 from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import tree_identity
-from orchestrator.launchers.servers import further_modules, starts_warm
+from orchestrator.launchers.preload import further_modules
+from orchestrator.launchers.servers import starts_warm
 from orchestrator.launchers.slurm import job_files
 from orchestrator.launchers.slurm.resources import JobShape, cpus_for
 from orchestrator.plan.command import accelerate_launch, run_variables
