@@ -27,7 +27,7 @@ def one_thread_for_each_test():
 
 
 # These train many pairs at once, so the tests that use one go to one process of pytest-xdist.
-SHARED_LAUNCHES = {"launched", "judged", "pairs", "nights", "shipped", "result"}
+SHARED_LAUNCHES = {"launched", "judged", "pairs", "nights", "shipped", "result", "afresh"}
 
 
 def order(item):

@@ -58,9 +58,15 @@ class Runner:
                 self._progress.ended(run, "not needed")
             elif not (self._keep(run) if keep_faults else self._reuse(run)):
                 variables = self._fingerprints.watch_variables(run.spec) if self._fingerprints else {}
-                jobs.append(Job(run, self._folder / run.folder, variables, self._baselines.get(run, ())))
+                baselines = self._baselines.get(run, ())
+                jobs.append(Job(run, self._folder / run.folder, variables, baselines, self._noise_of(run)))
                 needed.update([run.after] if run.after else [])
         return jobs[::-1]
+
+    def _noise_of(self, run: PlannedRun) -> Run | None:
+        """The baseline of a noise run, if it has finished."""
+        baseline = self.outcomes.get(run.folder.rpartition(f"/{files.NOISE}/")[0]) if run.spec.noise else None
+        return baseline.run if baseline else None
 
     def remove_unused(self) -> None:
         """Removes the folders of the follow-ups that were not needed. A baseline's noise runs stay planned."""
@@ -69,7 +75,7 @@ class Runner:
             folder = self._folder / run.folder
             if run.folder in self.outcomes:
                 continue
-            if run.spec.noise and run.folder.rpartition(f"/{files.NOISE}/")[0] in self.outcomes:
+            if self._noise_of(run):
                 if not finished_run(folder, self._keys[run.folder]):
                     (folder / files.MANIFEST).unlink(missing_ok=True)  # it would be the noise of an earlier baseline
             elif run.folder in only_for_follow_ups and not any(folder.rglob(files.MANIFEST)):

@@ -61,9 +61,16 @@ def _unit(module: torch.nn.Module, tensor: torch.Tensor) -> float:
 class Perturbation(Observer):
     """The same on every rank, so that replicas stay equal, and the same when a forward pass is recomputed."""
 
-    def __init__(self, noise: NoiseKind, micro_batches_done: int) -> None:
-        self._kind, self._seed, self._micro_batch = noise.kind, noise.seed, micro_batches_done
-        total_norm.install()
+    def __init__(self, micro_batches_done: int) -> None:
+        """It changes nothing until `begin` is called."""
+        self._noise, self._micro_batch = NoiseKind("repeat"), micro_batches_done
+        total_norm.install(self._is_on)
+
+    def _is_on(self) -> bool:
+        return self._noise.kind != "repeat"
+
+    def begin(self, noise: NoiseKind) -> None:
+        self._noise = noise
         torch.compiler.set_stance("force_eager")  # modules inside a compiled graph cannot be reached
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
@@ -71,18 +78,18 @@ class Perturbation(Observer):
 
     def module_output(self, module: torch.nn.Module, name: str, output: Any, *, recomputed: bool) -> Any:
         computes = not module._modules or module._parameters or isinstance(module, torch.jit.ScriptModule)
-        return self._jittered(module, name, output) if computes else output
+        return self._jittered(module, name, output) if computes and self._is_on() else output
 
     def _jittered(self, module: torch.nn.Module, name: str, output: Any) -> Any:
         if type(output) is tuple:
             return tuple(self._jittered(module, f"{name}/{index}", item) for index, item in enumerate(output))
         if not isinstance(output, torch.Tensor) or isinstance(output, DTensor) or not output.is_floating_point():
             return output
-        seed = zlib.crc32(f"{self._seed} {self._micro_batch} {name}".encode())
+        seed = zlib.crc32(f"{self._noise.seed} {self._micro_batch} {name}".encode())
         return _Jitter.apply(output, _unit(module, output), seed)
 
     def top_k(self, module: str, scores: torch.Tensor, result: Any, *, recomputed: bool) -> Any:
-        if self._kind != "ties" or result.indices.shape[-1] >= scores.shape[-1] or not scores.numel():
+        if self._noise.kind != "ties" or result.indices.shape[-1] >= scores.shape[-1] or not scores.numel():
             return result
         with torch.no_grad():
             table = scores.reshape(-1, scores.shape[-1])

@@ -14,7 +14,7 @@ FOLLOW_VARIABLE = "TWINRUN_FOLLOW"
 STARTUP = Path(__file__).with_name("startup")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lineage:
     """The run, and the place in it of the process that twinrun started."""
 
@@ -56,6 +56,11 @@ class Lineage:
         """Makes every Python that this process starts, however indirectly, follow the run."""
         os.environ[FOLLOW_VARIABLE] = json.dumps(dataclasses.asdict(self))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.environ.get("PYTHONPATH"))))
+
+    def take_over(self) -> None:
+        """Makes the calling process count as the one that twinrun started."""
+        self.process = os.getpid()
+        os.environ[FOLLOW_VARIABLE] = json.dumps(dataclasses.asdict(self))
 
     def port(self) -> int:
         """The port on which ranks that the script starts itself are to meet. The first process to ask chooses it."""
