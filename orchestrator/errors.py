@@ -1,6 +1,7 @@
 """The exception for a user's mistake."""
 
 import difflib
+import os
 from collections.abc import Iterable
 
 
@@ -13,9 +14,10 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     spelt = {other.lower(): other for other in sorted(known)}
     typed = name.lower()
 
-    def likeness(other: str) -> tuple[float, bool]:
+    def likeness(other: str) -> tuple[float, int]:
         """Of two that are equally near, the one that begins as the name does is the likelier."""
-        return difflib.SequenceMatcher(None, other, typed).ratio(), other[:1] == typed[:1]
+        common_start = os.path.commonprefix([other, typed])  # noqa: RUF071
+        return difflib.SequenceMatcher(None, other, typed).ratio(), len(common_start)
 
     if near := difflib.get_close_matches(typed, spelt, cutoff=0.6):
         return f"Did you mean {prefix}{spelt[max(near, key=likeness)]}?"

@@ -141,7 +141,7 @@ def test_a_long_run_makes_only_the_rows_that_it_reads(tmp_path, monkeypatch):
     encode, sentences = lm_data.Tokenizer(None).encode, iter(range(100))
 
     class Rationed(lm_data.Tokenizer):
-        def __init__(self, folder):
+        def __init__(self, folder, trusted):
             self.pad, self.end = 256, 257
             self.encode = lambda text: (next(sentences), encode(text))[1]
 

@@ -50,7 +50,7 @@ def test_the_api_returns_what_result_json_holds(tmp_path, logs):
 def test_a_page_that_does_not_fit_costs_neither_the_verdict_nor_the_result(tmp_path, logs):
     done = subprocess.run(
         command(tmp_path / "out", "compare", *logs),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**13, 2**13)),
         capture_output=True,
         text=True,
     )
