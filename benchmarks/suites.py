@@ -1,8 +1,9 @@
-"""python -m benchmarks.suites: the shipped suites here, and `smoke` on the tests' own cluster, which needs root."""
+"""python -m benchmarks.suites [SUITE ...]: the suites here, and `smoke` on the tests' cluster, which needs root."""
 
 import json
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +25,7 @@ def _row(title: str, arguments: Sequence[str], prefix: Sequence[str] = (), env: 
 
 
 def main() -> None:
-    rows = [_row(f"`{name}`", [f"+suite={name}"]) for name in ("smoke", "nightly")]
+    rows = [_row(f"`{name}`", [f"+suite={name}"]) for name in sys.argv[1:] or ("smoke", "nightly")]
     with running_cluster(accounting=True) as cluster:
         rows.append(_row("`smoke` on SLURM", ["+suite=smoke", *_ON_SLURM], cluster.prefix, cluster.env))
     print("", "| suite | verdict | runs | time |", "|---|---|---|---|", *rows, sep="\n")

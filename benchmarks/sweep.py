@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 from orchestrator.config.overrides import format_value
 from orchestrator.paths import RECIPES
 
+TURNS = 3
 PAIR = ["candidate.parallelism={cp:2}"]
 GRID = ["-m", "candidate.parallelism={dp_shard:2},{tp:2},{cp:2},{dp_shard:2,tp:2},{dp_shard:2,cp:2}"]
 LOSSES_ONLY = ["checks.probe=false", "checks.require=[loss]"]
@@ -68,23 +70,33 @@ def by_hand(work: Path, arguments: list[str]) -> float:
     return seconds
 
 
+def _turn(work: Path, turn: int) -> dict[str, tuple[float, float]]:
+    """The seconds by hand and those of twinrun, which are taken one straight after the other."""
+    cold = twinrun(work, f"cold-{turn}", *PAIR, "launcher.start=cold")[0]
+    pair_by_hand = by_hand(work, PAIR)
+    pair = twinrun(work, f"pair-{turn}", *PAIR)[0]
+    grid_by_hand = by_hand(work, GRID)
+    grid, cached = (twinrun(work, f"grid-{turn}", *GRID)[0] for _ in range(2))
+    return {
+        "one pair": (pair_by_hand, pair),
+        "one pair, started cold": (pair_by_hand, cold),
+        "a baseline and five layouts": (grid_by_hand, grid),
+        "the same again, cached": (grid_by_hand, cached),
+    }
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         twinrun(work, "warm-up", *PAIR)  # so that no side pays for the first read of the libraries
-        print("| work | by hand | losses only | all checks | again, cached |\n|---|---|---|---|---|")
-        by_hand_seconds = []
-        for title, arguments in (("one pair", PAIR), ("baseline and five layouts", GRID)):
-            hand = by_hand(work, arguments)
-            by_hand_seconds.append(hand)
-            ours = [twinrun(work, title, *arguments, *extra)[0] for extra in (LOSSES_ONLY, [], [])]
-            print(
-                f"| {title} | {hand:.1f} s | "
-                + " | ".join(f"{seconds:.1f} s ({hand / seconds:.1f}x)" for seconds in ours)
-                + " |"
-            )
-        hand, cold = by_hand_seconds[0], twinrun(work, "cold", *PAIR, "launcher.start=cold")[0]
-        print(f"| one pair, started cold | {hand:.1f} s | | {cold:.1f} s ({hand / cold:.2f}x) | |")
+        turns = [_turn(work, turn) for turn in range(TURNS)]
+        print("| work | by hand | twinrun | times as fast (range) |\n|---|---|---|---|")
+        for title in turns[0]:
+            times = [turn[title] for turn in turns]
+            hand, ours = map(statistics.median, zip(*times, strict=True))
+            ratios = [theirs / own for theirs, own in times]
+            speed = f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+            print(f"| {title} | {hand:.1f} s | {ours:.1f} s | {speed} |", flush=True)
         print("\n| pairs planned | time | peak memory |\n|---|---|---|")
         for pairs in (1000, 10_000):
             seconds, usage, _ = twinrun(work, "none", "plan", "-m", f"candidate.train.seed=range(1,{pairs + 1})")

@@ -27,6 +27,8 @@ from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StoppedEarly, StopTraining
 
+_stat = os.stat  # as it is before `OpenedFiles` wraps it, which would be slow for thousands of modules
+
 
 def _code_in_doubt(main: str) -> bool:
     """Whether any code that ran lies outside what the launcher fingerprinted, or was edited after it did."""
@@ -41,7 +43,7 @@ def _code_in_doubt(main: str) -> bool:
             continue
         place = f"{os.path.abspath(path)}{os.sep}"  # noqa: PTH100
         with contextlib.suppress(OSError):
-            if Path(path).stat().st_ctime_ns >= since or not place.startswith(inside) or place.startswith(left_out):
+            if _stat(path).st_ctime_ns >= since or not place.startswith(inside) or place.startswith(left_out):
                 return True
     return False
 
