@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
+from orchestrator.record import files
 from orchestrator.report.words import tally
 from orchestrator.store import output
 from tests.cluster import running_cluster
@@ -20,14 +21,16 @@ def _row(title: str, arguments: Sequence[str], prefix: Sequence[str] = (), env: 
     own_history = setting("history_dir", folder / "history")
     subprocess.run([*prefix, *command(folder, *arguments, own_history)], env={**os.environ, **env}, check=False)
     seconds, result = time.monotonic() - began, json.loads((folder / output.RESULT).read_text())
-    runs = len(json.loads((folder / "plan.json").read_text())["runs"])
+    runs = len(list(folder.rglob(files.MANIFEST)))
     return f"| {title} | {result['verdict']}: {tally(result)} | {runs} | {seconds:.0f} s |"
 
 
 def main() -> None:
     rows = [_row(f"`{name}`", [f"+suite={name}"]) for name in sys.argv[1:] or ("smoke", "nightly")]
     with running_cluster(accounting=True) as cluster:
-        rows.append(_row("`smoke` on SLURM", ["+suite=smoke", *_ON_SLURM], cluster.prefix, cluster.env))
+        for pack in ("launcher.pack=false", "launcher.pack=true"):
+            arguments = "+suite=smoke", *_ON_SLURM, pack
+            rows.append(_row(f"`smoke` on SLURM, `{pack}`", arguments, cluster.prefix, cluster.env))
     print("", "| suite | verdict | runs | time |", "|---|---|---|---|", *rows, sep="\n")
 
 

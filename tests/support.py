@@ -20,6 +20,7 @@ from orchestrator.plan.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
+STORED = ROOT / "tests" / "stored"
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
 LAPTOP = Machine(cores=8, memory=32 * 2**30, gpus=())
 _BUILT_IN = Catalog()  # composes each choice of groups once for all tests
@@ -86,6 +87,11 @@ def twinrun(folder, *arguments, env=None):
         timeout=900,
     )
     return Launch(done.returncode, done.stdout, folder)
+
+
+def stored_fields(name):
+    """The fields of a file of the second release, which every later one must write too."""
+    return json.loads((STORED / "second" / name).read_text()).keys()
 
 
 def check(pair, name):

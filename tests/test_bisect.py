@@ -21,7 +21,7 @@ from orchestrator.commands.bisect.search import Search
 from orchestrator.commands.bisect.source import Unavailable
 from orchestrator.errors import UsageError
 from orchestrator.secrets import Secrets
-from tests.support import Launch, request_for, setting
+from tests.support import Launch, request_for, setting, stored_fields
 
 SCRIPT = "+experiment=script", "recipe.path=train.py"
 
@@ -212,6 +212,7 @@ def test_a_commit_that_changes_only_a_settings_file_is_found(repository, tmp_pat
     assert (launch.code, found["first_bad"], found["last_good"]) == (0, planted, harmless), launch.text
     assert (found["files"], "learning rate" in " ".join(found["diagnosis"])) == (["settings.json"], True)
     assert f"--good {planted[:12]} --bad {bad[:12]}" in found["further"]["command"]
+    assert stored_fields("bisect.json") <= found.keys()
     assert "baseline: reused from the cache" in launch.text
     assert "Tune &lt;b&gt;the rate" in (launch.folder / "report.html").read_text()
     assert snapshot(repository.folder) == before

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import resource
 import subprocess
 
@@ -51,6 +52,7 @@ def test_a_page_that_does_not_fit_costs_neither_the_verdict_nor_the_result(tmp_p
     done = subprocess.run(
         command(tmp_path / "out", "compare", *logs),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**13, 2**13)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # or Python would leave its files cut short
         capture_output=True,
         text=True,
     )

@@ -15,7 +15,7 @@ from orchestrator.commands.shrink.settings import Settings
 from orchestrator.commands.shrink.trials import Failure, Trial
 from orchestrator.config.composer import HydraComposer
 from orchestrator.errors import UsageError
-from tests.support import ROOT, Launch, plan_for, setting
+from tests.support import ROOT, Launch, plan_for, setting, stored_fields
 
 COMPOSER = HydraComposer()
 GRADIENT, LOSS = Divergence(1, "gradient"), Divergence(1, "loss")
@@ -187,6 +187,7 @@ def test_a_real_bug_is_shrunk_to_a_script_that_shows_it(tmp_path, capsys):
     assert main(["shrink", str(launched), "--pair", "another"]) == 2
     assert main(["shrink", str(launched), setting("output_dir", small)]) == 0, capsys.readouterr()
     found = json.loads((small / "shrink.json").read_text())
+    assert stored_fields("shrink.json") <= found.keys()
     assert {line for one in found["needed"] for line in one["overrides"]} == set(causes)
     assert found["first_divergence"]["quantity"] == Launch(1, "", launched).pair["first_divergence"]["quantity"]
     assert plan_for(*shlex.split(found["command"])[1:]).pairs[0].candidate.spec.steps == 1

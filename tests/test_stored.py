@@ -9,9 +9,7 @@ import pytest
 
 from benchmarks.pairs import launch_pairs
 from orchestrator.cli import main
-from tests.support import ROOT, Launch, check, setting, twinrun
-
-STORED = ROOT / "tests" / "stored"
+from tests.support import ROOT, STORED, Launch, check, setting, twinrun
 
 
 def findings(pair):
@@ -19,9 +17,10 @@ def findings(pair):
 
 
 @pytest.mark.ranks
-def test_a_launch_of_format_1_is_shown_and_judged_again(tmp_path, capsys):
-    """Both its candidates stop and resume. The first passes, and the second fails."""
-    shutil.unpack_archive(STORED / "launch.zip", folder := tmp_path / "launch")
+@pytest.mark.parametrize("archive", ["launch.zip", "second/launch.zip"])
+def test_a_stored_launch_is_shown_and_judged_again(tmp_path, capsys, archive):
+    """One pair passes, and one fails. In format 1 they resume. In format 2 a script is rewound, and saves files."""
+    shutil.unpack_archive(STORED / archive, folder := tmp_path / "launch")
     launch = Launch(1, "", folder)
     before = launch.result["pairs"]
     assert [pair["verdict"] for pair in before] == ["pass", "fail"]
@@ -47,6 +46,16 @@ def test_a_golden_and_a_history_of_format_1_still_judge(tmp_path):
     assert (check(launch.pair, "golden")["verdict"], launch.result["history"]["unreadable"]) == ("pass", [])
     assert (launch.code, launch.pair["history"]["change"]) == (1, "new failure")
     assert "peak memory is" in launch.pair["reason"]  # the stored night claims to have needed one byte
+
+
+@pytest.mark.ranks
+def test_a_golden_and_a_history_of_the_second_release_still_judge(tmp_path):
+    stored = shutil.copytree(STORED / "second", tmp_path / "stored")
+    pair = "+experiment=script", setting("recipe.path", ROOT / "examples" / "distributed_loop.py")
+    pair += "candidate.parallelism.dp_replicate=2", setting("golden.dir", stored), setting("history_dir", stored)
+    launch = twinrun(tmp_path / "out", *pair, "history.name=series", "device=cpu")
+    assert (check(launch.pair, "golden")["verdict"], launch.result["history"]["unreadable"]) == ("pass", [])
+    assert (launch.code, launch.pair["history"]["before"]) == (0, "pass")
 
 
 @pytest.mark.ranks
