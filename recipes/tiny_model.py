@@ -26,7 +26,7 @@ def _build(model_type: str, fields: dict[str, Any], attention: str) -> Any:
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
-def _train(model_type: str, fields: dict[str, Any], attention: str) -> None:
+def _trained(model_type: str, fields: dict[str, Any], attention: str) -> Any:
     with torch.device("meta"):
         count = _build(model_type, fields, attention).num_parameters()
     if count > _MOST_PARAMETERS:
@@ -37,6 +37,7 @@ def _train(model_type: str, fields: dict[str, Any], attention: str) -> None:
     loss.backward()
     if not loss.isfinite():
         raise ValueError(f"its loss is {float(loss)}")
+    return model
 
 
 def describe(model_type: str) -> dict[str, Any]:
@@ -44,10 +45,15 @@ def describe(model_type: str) -> dict[str, Any]:
         default = _default(model_type)
         fields = json.loads(json.dumps(tiny_fields(default)))
         attention = "sdpa" if MODEL_FOR_CAUSAL_LM_MAPPING[type(default)]._supports_sdpa else "eager"
-        _train(default.model_type, fields, attention)
+        model = _trained(default.model_type, fields, attention)
     except Exception as error:  # a model's own code may raise anything
         return {"problem": f"{type(error).__name__}: {' '.join(str(error).split()):.200}"}
-    return {"config": {"model_type": default.model_type} | fields, "attention": attention}
+    return {
+        "config": {"model_type": default.model_type} | fields,
+        "attention": attention,
+        "supports_cp": getattr(model, "supports_context_parallel", True),
+        "supports_checkpointing": model.supports_gradient_checkpointing,
+    }
 
 
 def main() -> None:

@@ -26,6 +26,9 @@ SAMPLE = {
     "gemma3_text": ["model.type=gemma3_text", "case=fsdp2"],
     "gpt_oss": ["model.type=gpt_oss", "case=accumulation"],
     "git": ["model.type=git", "case=accumulation"],
+    "windows": ["model.type=gemma3_text", "case=cp"],
+    "no checkpointing": ["model.type=ctrl", "case=checkpointing"],
+    "latent attention": ["model.type=minicpm3", "case=cp"],
     "own": [*OWN, "case=fsdp2"],
     "mixing, sharded": [*MIXING, "case=fsdp2"],
     "mixing, accumulated": [*MIXING, "case=accumulation"],
@@ -42,8 +45,10 @@ def result(tmp_path_factory):
 def test_a_sample_gets_its_verdicts_and_failures_are_grouped(result):
     document = to_document(result)
     verdicts = [pair["verdict"] for pair in document["pairs"]]
-    assert verdicts == ["pass", "pass", "skipped", "pass", "fail", "fail"], [one["reason"] for one in document["pairs"]]
-    failed, skipped = document["causes"]
+    reasons = [pair["reason"] for pair in document["pairs"]]
+    assert verdicts == ["pass", "pass", "skipped", "skipped", "skipped", "pass", "pass", "fail", "fail"], reasons
+    assert "needs full causal attention" in reasons[3] and "does not support it for ctrl" in reasons[4]
+    failed, skipped, *_ = document["causes"]
     assert (failed["cause"], failed["pairs"]) == ("first differs at step 1, in forward", list(SAMPLE)[-2:])
     assert "no tiny model of it trains on text" in skipped["cause"]
     assert failed["cause"] in to_html(result, document).partition("<h2>Causes</h2>")[2]

@@ -52,6 +52,20 @@ def _model(spec: RunSpec, architecture: Architecture) -> Iterator[str]:
         yield f"train.seq_len={spec.side.train.seq_len} is more than the model's {size('n_positions')} positions."
 
 
+def _declined_by_model(spec: RunSpec, architecture: Architecture) -> Iterator[str]:
+    """An accelerate that does not ask the model trains it wrongly under cp, which is worth showing."""
+    side, kind = spec.side, spec.model.config["model_type"]
+    asks_model = spec.interpreter.mentions("accelerate/big_modeling.py", "supports_context_parallel")
+    if side.parallelism.cp > 1 and asks_model and not architecture.supports_cp:
+        yield (
+            f"parallelism.cp={side.parallelism.cp} needs full causal attention in every layer, and transformers "
+            f"says that {kind} has other layers."
+        )
+    uses_models_own = side.recipe.name == "trainer" and not spec.accelerate_fsdp
+    if side.train.activation_checkpointing and uses_models_own and not architecture.supports_checkpointing:
+        yield f"train.activation_checkpointing: transformers does not support it for {kind}."
+
+
 def _data(spec: RunSpec) -> Iterator[str]:
     vocabulary, documents = spec.model.size("vocab_size"), spec.documents
     if documents and 0 < vocabulary <= documents.largest_id:
@@ -139,6 +153,7 @@ def layout_impossibilities(spec: RunSpec) -> Iterator[str]:
         yield from _options(spec)
         yield from _classes(spec.side, spec.architecture)
         yield from _model(spec, spec.architecture)
+        yield from _declined_by_model(spec, spec.architecture)
     yield from _batch(spec)
 
 

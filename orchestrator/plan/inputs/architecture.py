@@ -19,7 +19,10 @@ class Architecture:
     defaults: dict[str, Any]  # each field of its config, with its default where that is a constant
     has_self_attn: bool  # accelerate's context parallelism finds attention layers by that name
     classes: frozenset[str]
-    has_sdpa: bool = True  # False only where it is known to lack it
+    # These are False only where it is known to lack them.
+    has_sdpa: bool = True
+    supports_cp: bool = True
+    supports_checkpointing: bool = True
 
     def has_plan(self, axis: str) -> bool:
         return f"base_model_{axis}_plan" in self.defaults

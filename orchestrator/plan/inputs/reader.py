@@ -169,8 +169,12 @@ class InputReader:
             if asked.path:
                 raise UsageError("model.type and model.path each name a model. Set one of them.")
             tiny = self._tiny_models(interpreter, search).get(asked.type)
-            architecture = self._architecture_of(interpreter, tiny.config)
-            architecture = dataclasses.replace(architecture, has_sdpa=tiny.attention == "sdpa")
+            architecture = dataclasses.replace(
+                self._architecture_of(interpreter, tiny.config),
+                has_sdpa=tiny.attention == "sdpa",
+                supports_cp=tiny.supports_cp or bool(asked.overrides),  # which may take its windows away
+                supports_checkpointing=tiny.supports_checkpointing,
+            )
             return resolve_model(asked, None, tiny.with_layers(asked.overrides), architecture), architecture
         folder = self._folder(asked.path, asked.revision, code=asked.trust_remote_code) if asked.path else None
         config = self._config(folder) if folder else asked.config

@@ -28,6 +28,8 @@ class NoTinyModel(UsageError):
 class TinyModel:
     config: dict[str, Any]
     attention: str  # that it supports
+    supports_cp: bool
+    supports_checkpointing: bool
 
     def with_layers(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """The config, with each list by layer repeated or cut to the number of layers that the overrides ask for."""
