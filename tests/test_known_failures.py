@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from orchestrator import cli
 from orchestrator.checks.verdict import Check, Divergence, Judgement
 from orchestrator.config.schema import KnownFailure
 from orchestrator.engine.result import PairResult
@@ -85,11 +86,13 @@ def test_a_number_that_is_only_logged_wrongly_excuses_nothing_in_training(pair, 
 
 
 @pytest.mark.ranks
-def test_every_report_names_the_independent_failure(tmp_path):
+def test_every_report_names_the_independent_failure(tmp_path, capsys):
     known = "data.padding=left", "known_failure.reason=mask", "known_failure.quantity=forward"
     launch = twinrun(
         tmp_path, "+experiment=cp_equivalence", "train.steps=2", "device=cpu", "candidate.train.lr=1.0", *known
     )
     assert (launch.code, launch.pair["known_failure"].get("independent")) == (1, ["learning_rate"]), launch.text
-    for text in (launch.text, *((tmp_path / name).read_text() for name in ("summary.md", "junit.xml", "report.html"))):
+    reports = [(tmp_path / name).read_text() for name in ("summary.md", "junit.xml", "report.html")]
+    assert cli.main(["status", str(tmp_path)]) == 1
+    for text in (launch.text, " ".join(capsys.readouterr().out.split()), *reports):
         assert "learning_rate check does not follow from the known failure" in text

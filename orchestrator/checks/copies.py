@@ -94,6 +94,7 @@ def check_copies(case: Case, weights: Weights) -> Check | None:
             agreed.append(one.name)
         else:
             unproven.append(f"the copy of the weights in {one.name} (it moved too little to be compared)")
+    unproven = list(dict.fromkeys(unproven))  # copies may share a name
     if agreed:
         return Check("copies", "pass", f"the same at the end: {', '.join(agreed)}", unproven=tuple(unproven))
     return Check("copies", "not_checked", unproven[0], unproven=tuple(unproven)) if unproven else None

@@ -21,7 +21,7 @@ from orchestrator.record.run import Fault
 from orchestrator.report.console import badge, print_rows
 from orchestrator.report.document import EXIT_CODES
 from orchestrator.report.progress import ConsoleProgress
-from orchestrator.report.words import state
+from orchestrator.report.words import independent_failures, state
 from orchestrator.store import output
 from orchestrator.wording import plural
 
@@ -33,6 +33,7 @@ class _StoredPair:
     verdict: Verdict
     reason: str
     known_failure: dict[str, Any] | None
+    checks: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ def _show_pending(plan: Plan, folder: Path, console: Console) -> None:
     console.print(badge("pending"), outlook, soft_wrap=True)
 
 
+def _reason(pair: _StoredPair) -> str:
+    besides = (f"Besides, {failure}." for failure in independent_failures(vars(pair)))
+    return " ".join([pair.reason, *besides])
+
+
 def status(folder: Path, console: Console) -> str:
     """Returns the launch's verdict, or `pending`."""
     folder = folder.resolve()
@@ -95,7 +101,7 @@ def status(folder: Path, console: Console) -> str:
         _show_pending(plan, folder, console)
         return "pending"
     result = _read_result(folder)
-    print_rows(console, [(pair.name, badge(state(vars(pair))), pair.reason) for pair in result.pairs])
+    print_rows(console, [(pair.name, badge(state(vars(pair))), _reason(pair)) for pair in result.pairs])
     console.print(badge(result.verdict), str(folder / output.RESULT), soft_wrap=True)
     return result.verdict
 

@@ -76,7 +76,7 @@ def leads(document: Document) -> list[tuple[Document, str | None]]:
     ]
 
 
-def _independent_failures(pair: Document) -> list[str]:
+def independent_failures(pair: Document) -> list[str]:
     """A sentence for each failure that the pair's known one does not excuse. Older results have no such field."""
     names = (pair["known_failure"] or {}).get("independent", ())
     return [
@@ -90,7 +90,7 @@ def _known_failure(pair: Document) -> list[str]:
     if not (known := pair["known_failure"]):
         return []
     where = f"at step {known['step']}, in the {known['quantity']}"
-    if independent := _independent_failures(pair):
+    if independent := independent_failures(pair):
         return [f"it is known to fail {where} ({known['reason']}), but that is not all", *independent]
     sentences = {
         "as_known": f"a known failure: {known['reason']}",
@@ -236,7 +236,7 @@ def unproven_line(document: Document) -> str | None:
 def short_reason(pair: Document) -> str:
     if state(pair) == KNOWN:
         return pair["known_failure"]["reason"]
-    if independent := _independent_failures(pair):
+    if independent := independent_failures(pair):
         return "; ".join(independent)
     if pair["verdict"] != "pass" or not (pair["sensitivity"] or {}).get("worst_tensor"):
         return pair["reason"]
