@@ -14,6 +14,7 @@ from orchestrator.record import branches, files
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import Secrets
 from orchestrator.worker import crash_site, script
+from orchestrator.worker.collector import uncollected
 from orchestrator.worker.descendants import outcome, own_ranks
 from orchestrator.worker.descendants.command import run_command
 from orchestrator.worker.descendants.lineage import FOLLOW_VARIABLE, Lineage
@@ -148,7 +149,8 @@ def _train(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> No
         if is_command:
             run_command(spec, lineage, observation.attach)
         else:
-            observation.attach()
+            with uncollected():
+                observation.attach()
             script.run_script(spec, lineage)
     except StopTraining:
         stopped = True

@@ -7,7 +7,6 @@ It never runs a training script itself, so no run can leave state for the next.
 import atexit
 import contextlib
 import functools
-import gc
 import importlib.util
 import json
 import os
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from orchestrator.record import files
+from orchestrator.worker.collector import uncollected
 from orchestrator.worker.cuda_fork import cuda_obstacle, in_child
 from orchestrator.worker.guest import serve_launcher
 from orchestrator.worker.import_reads import ImportReads
@@ -78,8 +78,7 @@ def _preload(settings: dict[str, Any], inherited: list[int]) -> ImportReads:
     if settings["cuda"]:
         # With this variable, torch can say whether there are GPUs without starting the driver.
         names, variables = _without_cuda(names), {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    gc.disable()
-    with _with_variables(variables):
+    with uncollected(), _with_variables(variables):
         with reads.watching():
             _import(_TORCH)
         if settings["guest"] is not None:
@@ -90,8 +89,6 @@ def _preload(settings: dict[str, Any], inherited: list[int]) -> ImportReads:
             os.close(settings["guest"])
         with reads.watching():
             _import(names)
-    gc.freeze()  # the children's collector leaves these pages shared
-    gc.enable()
     return reads
 
 

@@ -107,9 +107,8 @@ def _held(tensor: Share) -> _Held:
         pieces = iter([(tensor.offset, values)] if count else [])
         return _Held(pieces, values.device, _identify((tensor.offset, count)), count / tensor.whole)
     shape = tuple(tensor.shape) or (1,)
-    local, axes = tensor.detach(), mesh_axes(tensor)
-    if isinstance(local, DTensor):
-        local = local.to_local()
+    axes = mesh_axes(tensor)
+    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()  # a DTensor's own detach is slow
     local = torch.atleast_1d(local.to_dense() if local.is_sparse else high_precision(local))
     region = _region(shape, axes)
     expected = tuple(sum(length for *_, length in spans) for spans in region.spans)
