@@ -29,9 +29,15 @@ SAMPLE = {
     "windows": ["model.type=gemma3_text", "case=cp"],
     "no checkpointing": ["model.type=ctrl", "case=checkpointing"],
     "latent attention": ["model.type=minicpm3", "case=cp"],
+    "reversible": ["model.type=reformer", "case=accumulation"],
+    "converted weights": ["model.type=gpt_neox", "case=resuming"],
     "own": [*OWN, "case=fsdp2"],
     "mixing, sharded": [*MIXING, "case=fsdp2"],
     "mixing, accumulated": [*MIXING, "case=accumulation"],
+}
+NOT_PASSING = {
+    **dict.fromkeys(("git", "windows", "no checkpointing"), "skipped"),
+    **dict.fromkeys(("converted weights", "mixing, sharded", "mixing, accumulated"), "fail"),
 }
 
 
@@ -44,11 +50,13 @@ def result(tmp_path_factory):
 @pytest.mark.ranks
 def test_a_sample_gets_its_verdicts_and_failures_are_grouped(result):
     document = to_document(result)
-    verdicts = [pair["verdict"] for pair in document["pairs"]]
-    reasons = [pair["reason"] for pair in document["pairs"]]
-    assert verdicts == ["pass", "pass", "skipped", "skipped", "skipped", "pass", "pass", "fail", "fail"], reasons
-    assert "needs full causal attention" in reasons[3] and "does not support it for ctrl" in reasons[4]
-    failed, skipped, *_ = document["causes"]
+    reasons = {pair["name"]: pair["reason"] for pair in document["pairs"]}
+    verdicts = {pair["name"]: pair["verdict"] for pair in document["pairs"]}
+    assert verdicts == dict.fromkeys(SAMPLE, "pass") | NOT_PASSING, reasons
+    assert "needs full causal attention" in reasons["windows"]
+    assert "does not support it for ctrl" in reasons["no checkpointing"]
+    failed, resumed, skipped, *_ = document["causes"]
+    assert "does not convert them back" in resumed["cause"]
     assert (failed["cause"], failed["pairs"]) == ("first differs at step 1, in forward", list(SAMPLE)[-2:])
     assert "no tiny model of it trains on text" in skipped["cause"]
     assert failed["cause"] in to_html(result, document).partition("<h2>Causes</h2>")[2]

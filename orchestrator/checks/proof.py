@@ -39,16 +39,16 @@ def _show(value: Any) -> str:
     return str(value or "none")
 
 
-def _refuted(spec: RecordedSpec, seen: Observed, rank: int, *, crashed: bool) -> Iterator[str]:
+def _refuted(spec: RecordedSpec, seen: Observed, rank: int, waived: set[str]) -> Iterator[str]:
     for claim in _claims(spec, seen):
-        if claim.seen is NOT_SEEN or claim.seen == claim.asked or (crashed and claim.what == "train.steps"):
+        if claim.seen is NOT_SEEN or claim.seen == claim.asked or claim.what in waived:
             continue
         hint = claim.hint or ("cpu_bridge is off" if spec.device == "cpu" and not seen.cpu_bridge else "")
         problem = f"{claim.what} was to be {_show(claim.asked)}, but on rank {rank} it was {_show(claim.seen)}"
         yield f"{problem} ({hint})" if hint else problem
 
 
-def _problem(segment: Segment, *, crashed: bool) -> str | None:
+def _problem(segment: Segment, waived: set[str]) -> str | None:
     """What the first rank that has anything wrong did not do. A script's user is told all of it at once."""
     for rank, seen in enumerate(by_rank(segment.observed)):
         who, whose = (f"rank {rank}", f"rank {rank}'s") if segment.observed[1:] else ("it", "its")
@@ -56,7 +56,7 @@ def _problem(segment: Segment, *, crashed: bool) -> str | None:
             return f"{whose} optimizer stepped, but no nn.Module was seen to be called with gradients on"
         if not seen.steps:
             return f"{who} took no optimizer step (of a torch.optim.Optimizer)"
-        if problems := list(_refuted(segment.spec, seen, rank, crashed=crashed)):
+        if problems := list(_refuted(segment.spec, seen, rank, waived)):
             return "; ".join(problems if segment.spec.is_script else problems[:1])
     return None
 
@@ -99,9 +99,22 @@ def _unplanned_ranks(segment: Segment, other: Run) -> str | None:
     return None
 
 
+def _recomputes_unasked(run: Run) -> bool:
+    asked = run.is_script or run.spec.side.train.activation_checkpointing
+    return not asked and all(rank.recomputed_modules for rank in run.observed)
+
+
+def _waived(run: Run, other: Run) -> set[str]:
+    """The keys that this side is not held to. A model may recompute by design, as reversible layers do."""
+    waived = {"train.steps"} if run.fault else set()
+    if _recomputes_unasked(run) and _recomputes_unasked(other):
+        waived.add("train.activation_checkpointing")
+    return waived
+
+
 def _problem_of(run: Run, other: Run) -> str | None:
     """What this side did not do of what was asked."""
-    found = (_unplanned_ranks(one, other) or _problem(one, crashed=bool(run.fault)) for one in run.segments)
+    found = (_unplanned_ranks(one, other) or _problem(one, _waived(run, other)) for one in run.segments)
     return next(filter(None, found), None)
 
 

@@ -39,6 +39,12 @@ def _causes_in_configs(quantity: str, baseline: RecordedSpec, candidate: Recorde
             "accelerate loads a sharded FSDP1 checkpoint into a fresh optimizer's state dict, which is empty; "
             "fsdp.state_dict_type=full is not affected"
         )
+    plain_trainer = theirs.recipe.name == "trainer" and not (theirs.fsdp.version or theirs.parallelism.zero)
+    if quantity == "checkpoint" and plain_trainer and not theirs.recipe.path:
+        yield (
+            "the Trainer saves some models' weights under other names or in other shapes, and does not convert them "
+            "back when it resumes, so they keep their initial values"
+        )
 
 
 def _causes_in_scripts(quantity: str, case: Case) -> Iterator[str]:
