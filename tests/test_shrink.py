@@ -159,6 +159,14 @@ def test_a_repro_needs_only_public_libraries(overrides):
     assert str(ROOT) not in text
 
 
+@pytest.mark.ranks
+def test_the_repro_of_a_correct_pair_under_tp_runs_and_exits_0(tmp_path):
+    failure = failure_of("candidate.parallelism.tp=2", "train.steps=1", "device=cpu")
+    (script := tmp_path / repro.NAME).write_text(repro.script(failure))
+    tried = repro.attempt(script, failure.pair.baseline.spec, timeout=600)
+    assert (tried.code, tried.output.count(": same")) == (0, 2), tried.output
+
+
 def test_private_data_stays_out_of_a_repro(tmp_path):
     (tmp_path / "private.txt").write_text("A line of private text.\n" * 200)
     assert "your own data" in repro.obstacle(failure_of(CP, setting("data.path", tmp_path / "private.txt")))
