@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.cli import main
 from orchestrator.errors import UsageError
-from orchestrator.logs import detect
+from orchestrator.logs import detect, together
 from orchestrator.logs.detect import read_log
 from tests.support import Launch, check, setting, twinrun
 
@@ -176,3 +176,16 @@ def test_run_folders_get_the_verdict_of_their_launch(tmp_path, capsys):
 
 def test_logs_that_each_had_a_byte_order_mark_can_be_joined(tmp_path):
     assert read(tmp_path, rows('\ufeff{{"step": {}, "loss": {}}}\n')).losses == LOSSES
+
+
+def test_long_logs_are_read_side_by_side_with_the_same_result(tmp_path, monkeypatch):
+    sources = []
+    for index, name in enumerate(("csv", "json lines", "torchtitan")):
+        (path := tmp_path / name).write_text(WRITERS[name](LOSSES | {4: index}))
+        sources.append((path, None, None))
+    in_turn = together.read_logs(sources)
+    monkeypatch.setattr(together, "_LONG_BYTES", 0)
+    assert together.read_logs(sources) == in_turn
+    assert [log.losses[4] for log in in_turn] == [0, 1, 2]
+    with pytest.raises(UsageError, match="missing: no such file"):
+        together.read_logs([*sources, (tmp_path / "missing", None, None)])

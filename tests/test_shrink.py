@@ -159,6 +159,14 @@ def test_a_repro_needs_only_public_libraries(overrides):
     assert str(ROOT) not in text
 
 
+def test_a_repros_only_row_has_padding_and_reaches_every_shard_of_cp():
+    script = {"__name__": "repro"}
+    exec(repro.script(failure_of(CP, "train.steps=1", "train.global_batch=1", "train.seq_len=16")), script)
+    (row,) = script["make_rows"]()
+    assert all(shard.any() for shard in row["attention_mask"].chunk(4))
+    assert not row["attention_mask"].all()
+
+
 @pytest.mark.ranks
 def test_the_repro_of_a_correct_pair_under_tp_runs_and_exits_0(tmp_path):
     failure = failure_of("candidate.parallelism.tp=2", "train.steps=1", "device=cpu")

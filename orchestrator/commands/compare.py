@@ -13,6 +13,7 @@ from orchestrator.engine.threads import one_thread
 from orchestrator.errors import UsageError
 from orchestrator.logs.detect import read_log
 from orchestrator.logs.loss_log import Log
+from orchestrator.logs.together import read_logs
 from orchestrator.plan.spec import Plan
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
@@ -21,11 +22,12 @@ from orchestrator.store import output
 from orchestrator.store.folder import choose_folder
 
 
-def _open(path: Path, column: str | None, pattern: str | None) -> Run | Log:
+def _run_in(path: Path) -> Run | None:
+    """None if this is not a run's folder."""
     if (path / output.RESULT).exists():
         raise UsageError(f"{path} is a whole launch. Give one of the folders under {path / output.RUNS}.")
     if not (path / files.SPEC).exists():
-        return read_log(path, column, pattern)
+        return None
     try:
         return open_run(path)
     except BadRecord as error:
@@ -82,7 +84,9 @@ def _open_all(paths: list[Path], columns: list[str], patterns: list[str]) -> lis
             twice = f"Both sides are {path}" if len(paths) == 2 else f"{path} is given twice"
             raise UsageError(f"{twice}. Give different runs, or different columns of one log with --column.")
         seen.add((path.resolve(), column, pattern))
-    return [_open(*source) for source in sources]
+    runs = [_run_in(path) for path in paths]
+    logs = iter(read_logs([source for source, run in zip(sources, runs, strict=True) if run is None]))
+    return [run or next(logs) for run in runs]
 
 
 def compare(paths: list[Path], columns: list[str], patterns: list[str], request: Request) -> Result:
