@@ -20,6 +20,7 @@ from tests.support import ROOT, Launch, plan_for, setting, stored_fields
 COMPOSER = HydraComposer()
 GRADIENT, LOSS = Divergence(1, "gradient"), Divergence(1, "loss")
 CP, ACCUMULATED = "candidate.parallelism.cp=2", "candidate.train.grad_accum=2"
+QUERY = "model.layers.0.self_attn.q_proj.weight"
 SCRIPT = "+experiment=script", setting("recipe.path", ROOT / "examples" / "trainer_script.py")
 
 
@@ -170,9 +171,22 @@ def test_a_repros_only_row_has_padding_and_reaches_every_shard_of_cp():
 @pytest.mark.ranks
 def test_the_repro_of_a_correct_pair_under_tp_runs_and_exits_0(tmp_path):
     failure = failure_of("candidate.parallelism.tp=2", "train.steps=1", "device=cpu")
-    (script := tmp_path / repro.NAME).write_text(repro.script(failure))
+    (script := tmp_path / repro.NAME).write_text(repro.script(failure, watched=QUERY))
     tried = repro.attempt(script, failure.pair.baseline.spec, timeout=600)
-    assert (tried.code, tried.output.count(": same")) == (0, 2), tried.output
+    assert (tried.code, tried.output.count(": same")) == (0, 3), tried.output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "quantity", "watched"),
+    [
+        (("candidate.parallelism.tp=2",), "gradient", QUERY),
+        (("candidate.parallelism.dp_shard=2",), "clipping", QUERY),
+        (("candidate.parallelism.dp_shard=2", "fsdp.version=1"), "gradient", None),
+        (("candidate.parallelism.tp=2",), "weights", None),
+    ],
+)
+def test_a_repro_watches_one_gradient_only_where_it_can_read_it(overrides, quantity, watched):
+    assert repro.tensor_to_watch(failure_of(*overrides, first=Divergence(1, quantity, QUERY))) == watched
 
 
 def test_private_data_stays_out_of_a_repro(tmp_path):

@@ -88,16 +88,23 @@ def _needed(shrunk: Shrunk, composer: Composer) -> list[dict[str, Any]]:
     ]
 
 
+def _try_script(shrunk: Shrunk, draft: Path, watched: str | None = None) -> repro.Attempt:
+    draft.write_text(repro.script(shrunk.failure, watched), encoding="utf-8")
+    assert shrunk.trial.result
+    return repro.attempt(draft, shrunk.failure.pair.baseline.spec, shrunk.trial.result.plan.launcher.timeout)
+
+
 def _write_script(shrunk: Shrunk, folder: Path, console: Console) -> tuple[str | None, str | None]:
     """What the script printed, or else why there is none. One that does not show the difference is left in `trials`."""
     if why := repro.obstacle(shrunk.failure):
         return None, why
     console.print(f"Running {repro.NAME}")
     draft = folder / "trials" / repro.NAME
-    draft.write_text(repro.script(shrunk.failure), encoding="utf-8")
-    assert shrunk.trial.result
     try:
-        tried = repro.attempt(draft, shrunk.failure.pair.baseline.spec, shrunk.trial.result.plan.launcher.timeout)
+        tried = _try_script(shrunk, draft)
+        if not tried.code and (watched := repro.tensor_to_watch(shrunk.failure)):
+            console.print(f"Running {repro.NAME} again, with the gradient of {watched}")
+            tried = _try_script(shrunk, draft, watched)
     except subprocess.TimeoutExpired:
         return None, f"{draft} did not end within launcher.timeout"
     if not tried.shows_difference:

@@ -133,7 +133,17 @@ def _literal(value: Any) -> str:
     return pprint.pformat(value, width=112, sort_dicts=False, compact=True)
 
 
-def script(failure: Failure) -> str:
+def tensor_to_watch(failure: Failure) -> str | None:
+    """The parameter whose gradient differs first, if a script can read it. FSDP1 and ZeRO keep only flat shards."""
+    specs = failure.pair.baseline.spec, failure.pair.candidate.spec
+    is_flat = any(
+        spec.side.parallelism.zero or (spec.accelerate_fsdp and spec.side.fsdp.version == 1) for spec in specs
+    )
+    return failure.first.tensor if failure.first.quantity in ("gradient", "clipping") and not is_flat else None
+
+
+def script(failure: Failure, watched: str | None = None) -> str:
+    """With `watched`, it also compares the norm of that parameter's gradient."""
     specs = failure.pair.baseline.spec, failure.pair.candidate.spec
     baseline = specs[0].side
     steps, speed_up = baseline.train.steps, 1
@@ -152,6 +162,7 @@ def script(failure: Failure) -> str:
         data=baseline.data,
         tolerance=max(_TOLERANCE[spec.side.train.precision] for spec in specs),
         differs=_DIFFERS,
+        watched=watched and _literal(watched),
         on_cpu=specs[0].device == "cpu",
         fsdp={spec.side.fsdp.version for spec in specs if spec.accelerate_fsdp},
         cp=any(spec.side.parallelism.cp > 1 for spec in specs),
