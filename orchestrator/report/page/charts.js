@@ -17,7 +17,7 @@ function shape(parent, tag, attributes, text = "") {
 
 // About five round numbers between these two, no closer together than `finest`.
 function roundNumbers(low, high, finest = 0) {
-  const rough = (high - low) / 5, power = 10 ** Math.floor(Math.log10(rough));
+  const rough = (high - low) / 6, power = 10 ** Math.floor(Math.log10(rough));
   const gap = Math.max(finest, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
   const first = Math.ceil(low / gap), count = Math.floor(high / gap) - first + 1;
   return Array.from({ length: count }, (_, index) => Number(((first + index) * gap).toPrecision(12)));

@@ -33,7 +33,7 @@ function drawLoss(parent, loss) {
   const floor = sizes.length ? Math.min(...sizes) / 10 : 0;
   const floored = (shown) => ({ shown, values: shown.map((size) => (size === 0 ? floor : size)) });
   const lines = [
-    { name: difference.includes(0) ? "difference (lowest: none)" : "difference", color: GREY, ...floored(difference) },
+    { name: difference.includes(0) ? "difference (zero is drawn at the bottom)" : "difference", color: GREY, ...floored(difference) },
     { name: "tolerance", color: RED, dash: "2 4", ...floored(tolerance) },
   ];
   const scale = floor ? logScale : linearScale;
