@@ -1,5 +1,6 @@
 """Tiny models of transformers' architectures, a model's own code, and the suite that crosses them with features."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -122,6 +123,24 @@ def test_code_that_is_not_there_is_refused(tmp_path, reference, message):
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(UsageError, match=message):
         plan_for("+experiment=fsdp_equivalence", setting("model.path", folder), "model.trust_remote_code=true")
+
+
+@pytest.mark.parametrize(
+    ("header", "refused"),
+    [
+        ("class GatedForCausalLM(PreTrainedModel):", True),
+        ("class Base(transformers.PreTrainedModel): ...\nclass GatedForCausalLM(Base, GenerationMixin):", True),
+        ("class GatedForCausalLM(PreTrainedModel):\n    supports_gradient_checkpointing = True", False),
+        ("class Base(LlamaPreTrainedModel): ...\nclass GatedForCausalLM(Base):", False),
+    ],
+)
+def test_checkpointing_is_refused_only_for_own_code_that_cannot_have_it(tmp_path, header, refused):
+    folder = shutil.copytree(SCRIPTS / "own_model", tmp_path / "model")
+    code = folder / "gated_model.py"
+    code.write_text(code.read_text().replace("class GatedForCausalLM(PreTrainedModel):", header))
+    overrides = [setting("model.path", folder), "model.trust_remote_code=true"]
+    with pytest.raises(UsageError, match="does not support it for gated") if refused else contextlib.nullcontext():
+        plan_for(*overrides, "candidate.train.activation_checkpointing=true")
 
 
 def test_errors_that_differ_only_in_names_and_sizes_have_one_cause():

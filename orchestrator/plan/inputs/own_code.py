@@ -11,6 +11,8 @@ from orchestrator.plan.inputs.architecture import Architecture, class_fields, fi
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.textfile import read_text
 
+_BASES_WITHOUT_CHECKPOINTING = {"PreTrainedModel", "GenerationMixin"}
+
 
 def _source(folder: Path, reference: Any) -> tuple[str, ast.ClassDef]:
     """The text of the file that `module.Class` names, and the class."""
@@ -40,11 +42,26 @@ def _inherited(interpreter: Interpreter, config_class: ast.ClassDef) -> Architec
     return None
 
 
+def _may_support_checkpointing(text: str, model_class: ast.ClassDef) -> bool:
+    """False where the file does not turn it on, and the model has no base in another file that could."""
+    if "checkpointing" in text:
+        return True
+    defined = {node.name: node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef)}
+    bases = list(model_class.bases)
+    while bases:
+        name = ast.unparse(bases.pop())
+        if name in defined:
+            bases += defined.pop(name).bases
+        elif name.removeprefix("transformers.") not in _BASES_WITHOUT_CHECKPOINTING:
+            return True
+    return False
+
+
 def own_architecture(interpreter: Interpreter, folder: Path, config: dict[str, Any]) -> Architecture:
     classes = config["auto_map"]
     if "AutoModelForCausalLM" not in classes:
         raise UsageError(f"{folder / 'config.json'} has no AutoModelForCausalLM in auto_map. Name its class there.")
-    text, _ = _source(folder, classes["AutoModelForCausalLM"])
+    text, model_class = _source(folder, classes["AutoModelForCausalLM"])
     fields, base = {}, None
     if "AutoConfig" in classes:
         _, config_class = _source(folder, classes["AutoConfig"])
@@ -52,7 +69,13 @@ def own_architecture(interpreter: Interpreter, folder: Path, config: dict[str, A
     else:
         base = find_architecture(interpreter, config.get("model_type"))
     names = frozenset(re.findall(r"^class (\w+)", text, re.MULTILINE))
-    own = Architecture("transformers.modeling_utils", fields, "self.self_attn" in text, names, "_supports_sdpa" in text)
-    if base is None:
-        return own
-    return dataclasses.replace(base, defaults=base.defaults | fields, classes=base.classes | names)
+    if base is not None:
+        return dataclasses.replace(base, defaults=base.defaults | fields, classes=base.classes | names)
+    return Architecture(
+        module="transformers.modeling_utils",
+        defaults=fields,
+        has_self_attn="self.self_attn" in text,
+        classes=names,
+        has_sdpa="_supports_sdpa" in text,
+        supports_checkpointing=_may_support_checkpointing(text, model_class),
+    )
