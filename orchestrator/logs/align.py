@@ -25,7 +25,9 @@ def shared_steps(series: Sequence[Series]) -> list[int]:
     return sorted(steps)
 
 
-def _renumbered(log: Log, steps: Sequence[int]) -> Log:
+def _renumbered(log: Log, steps: list[int]) -> Log:
+    if steps == list(log.losses):
+        return log
     step_of = dict(zip(log.losses, steps, strict=True))
 
     def moved(series: Series) -> Series:
@@ -33,13 +35,6 @@ def _renumbered(log: Log, steps: Sequence[int]) -> Log:
 
     grad_norm, epoch = (series and moved(series) for series in (log.grad_norm, log.epoch))
     return dataclasses.replace(log, loss=moved(log.loss), grad_norm=grad_norm, epoch=epoch)
-
-
-def _epochs(log: Log) -> list[float]:
-    """The epoch of each line; none unless every line has one."""
-    known = log.epoch.values if log.epoch else {}
-    epochs = [known.get(step, math.nan) for step in log.losses]
-    return epochs if all(map(math.isfinite, epochs)) else []
 
 
 def _epoch_rounding(log: Log) -> float:
@@ -50,7 +45,7 @@ def _epoch_rounding(log: Log) -> float:
 
 
 def _epochs_per_line(log: Log) -> float:
-    epochs = _epochs(log)
+    epochs = log.epochs
     epochs = epochs[len(epochs) > 2 :]  # the first line may be that of step 1
     if len(epochs) < 2:
         return epochs[0] if epochs else math.inf
@@ -59,7 +54,7 @@ def _epochs_per_line(log: Log) -> float:
 
 def _evenly_spaced(log: Log, epochs_per_step: float, slack: float) -> list[int] | None:
     """The steps at one interval that give the log's epochs, if there are any."""
-    epochs = _epochs(log)
+    epochs = log.epochs
     if epochs_per_step <= 0 or (interval := round(_epochs_per_line(log) / epochs_per_step)) < 1:
         return None
     offset = round(statistics.fmean(epoch / (epochs_per_step * interval) - line for line, epoch in enumerate(epochs)))
@@ -69,7 +64,7 @@ def _evenly_spaced(log: Log, epochs_per_step: float, slack: float) -> list[int] 
 
 
 def _steps_by_epoch(log: Log, ruler: Log) -> list[int] | None:
-    epochs, marks, steps = _epochs(log), _epochs(ruler), list(ruler.losses)
+    epochs, marks, steps = log.epochs, ruler.epochs, list(ruler.losses)
     slack = _epoch_rounding(log) + _epoch_rounding(ruler)
     same_lines = all(abs(epoch - mark) <= slack for epoch, mark in zip(epochs, marks, strict=False))
     if same_lines:
@@ -82,14 +77,14 @@ def _steps_by_epoch(log: Log, ruler: Log) -> list[int] | None:
 def _from_epoch_zero(log: Log) -> Log:
     """The log, with its lines counted from the start of training even if it was resumed later."""
     spacing = _epochs_per_line(log)
-    if not 0 < spacing < math.inf or _epochs(log)[0] <= 1.5 * spacing + _epoch_rounding(log):
+    if not 0 < spacing < math.inf or log.epochs[0] <= 1.5 * spacing + _epoch_rounding(log):
         return log
-    missing = round(_epochs(log)[0] / spacing) - 1
+    missing = round(log.epochs[0] / spacing) - 1
     return _renumbered(log, [line + missing for line in log.losses])
 
 
 def _numbered_like(log: Log, ruler: Log) -> Log:
-    if _epochs(log) and _epochs(ruler):
+    if log.epochs and ruler.epochs:
         steps = _steps_by_epoch(log, ruler)
     elif not ruler.has_steps:
         return log

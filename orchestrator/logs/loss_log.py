@@ -1,6 +1,8 @@
 """A loss log, whatever its format was."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +39,13 @@ class Log:
     @property
     def losses(self) -> dict[int, float]:
         return self.loss.values
+
+    @functools.cached_property
+    def epochs(self) -> list[float]:
+        """The epoch of each line; none unless every line has one."""
+        known = self.epoch.values if self.epoch else {}
+        epochs = [known.get(step, math.nan) for step in self.losses]
+        return epochs if all(map(math.isfinite, epochs)) else []
 
 
 def rounded_like(values: dict[int, float], texts: Sequence[str]) -> Series:
