@@ -181,7 +181,7 @@ def test_the_repro_of_a_correct_pair_under_tp_runs_and_exits_0(tmp_path):
     [
         (("candidate.parallelism.tp=2",), "gradient", QUERY),
         (("candidate.parallelism.dp_shard=2",), "clipping", QUERY),
-        (("candidate.parallelism.dp_shard=2", "fsdp.version=1"), "gradient", None),
+        (("candidate.parallelism.dp_shard=2", "candidate.fsdp.version=1"), "gradient", None),
         (("candidate.parallelism.tp=2",), "weights", None),
     ],
 )
