@@ -8,20 +8,10 @@ from typing import Any
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "recipes"))
-import loop as recipe
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+from benchmarks.faults.planting import around, fault, import_recipe, train_with_fault
 
-PLANTED: dict[str, Callable[[Any], None]] = {}
-
-
-def fault(plant: Callable[[Any], None]) -> None:
-    """A fault gets the loop after it was built."""
-    PLANTED[plant.__name__] = plant
-
-
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+recipe = import_recipe("loop")
 
 
 def scale_backward(loop: Any, factors: list[float]) -> None:
@@ -114,13 +104,5 @@ def second_stage_of_a_rank_loses_its_moments_on_resuming(loop: Any) -> None:
     around(recipe.loop_checkpoint, "load", load)
 
 
-def _planted(build: Callable[..., Any], job: Any) -> Any:
-    loop = build(job)
-    PLANTED[NAME](loop)
-    return loop
-
-
 if __name__ == "__main__":
-    NAME = sys.argv.pop()
-    around(recipe, "Loop", _planted)
-    recipe.main()
+    train_with_fault(recipe, "Loop")

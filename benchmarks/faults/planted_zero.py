@@ -11,7 +11,10 @@ from deepspeed.runtime.zero import stage_1_and_2
 from transformers import Trainer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from benchmarks.faults.planted import around, fault, main, on
+from benchmarks.faults.planting import around, fault, import_recipe, train_with_fault
+from benchmarks.faults.trainer_hooks import on
+
+recipe = import_recipe("trainer")
 
 
 def in_zero(trainer: Trainer, method: str, wrapper: Callable[..., Any]) -> None:
@@ -90,4 +93,4 @@ def one_ranks_moments_lost_on_resuming(trainer: Trainer) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    train_with_fault(recipe, "build_trainer")
