@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import given
@@ -189,3 +191,16 @@ def test_long_logs_are_read_side_by_side_with_the_same_result(tmp_path, monkeypa
     assert [log.losses[4] for log in in_turn] == [0, 1, 2]
     with pytest.raises(UsageError, match="missing: no such file"):
         together.read_logs([*sources, (tmp_path / "missing", None, None)])
+
+
+def killed_for_memory(*source):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_reader_that_is_killed_gives_no_verdict(tmp_path, monkeypatch, capsys):
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / name).write_text(WRITERS["csv"](LOSSES))
+    monkeypatch.setattr(together, "_LONG_BYTES", 0)
+    monkeypatch.setattr(together, "read_log", killed_for_memory)
+    assert main(["compare", str(tmp_path / "a.csv"), str(tmp_path / "b.csv"), f"output_dir={tmp_path / 'out'}"]) == 3
+    assert "most likely for lack of memory" in capsys.readouterr().err

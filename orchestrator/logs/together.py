@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 from orchestrator.logs.detect import read_log
@@ -12,10 +13,10 @@ _LONG_BYTES = 10 * 2**20
 _MOST_READERS = 4  # each takes several times its file's size in memory
 
 
-def _leave_signals_to_the_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.SIG_DFL)
+def _end_quietly_on_a_signal() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # nohup's choice stands
+            signal.signal(stop, signal.SIG_DFL)
 
 
 def read_logs(sources: list[Source]) -> list[Log]:
@@ -23,5 +24,9 @@ def read_logs(sources: list[Source]) -> list[Log]:
     if long_logs < 2:
         return [read_log(*source) for source in sources]
     readers = min(long_logs, _MOST_READERS)
-    with multiprocessing.get_context("fork").Pool(readers, _leave_signals_to_the_parent) as pool:
-        return pool.starmap(read_log, sources, chunksize=1)
+    paths, columns, patterns = zip(*sources, strict=True)
+    with ProcessPoolExecutor(readers, multiprocessing.get_context("fork"), _end_quietly_on_a_signal) as pool:
+        try:
+            return list(pool.map(read_log, paths, columns, patterns))
+        except BrokenProcessPool:
+            raise ChildProcessError("a process that read a log was killed, most likely for lack of memory.") from None
