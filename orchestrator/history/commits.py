@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator import paths
 from orchestrator.fingerprint import file_identity
+from orchestrator.installed import is_installed
 from orchestrator.plan.spec import Plan
 from orchestrator.store.keys import code_roots
 
@@ -21,7 +22,7 @@ def _repositories(plan: Plan) -> Iterator[Path]:
     specs = {(run.spec.interpreter, run.spec.settings["script"]): run.spec for run in plan.runs}.values()
     sources = {root for spec in specs for root, installed in code_roots(spec).items() if not installed}
     for folder in {Path.cwd(), *sources}:
-        if folder.is_dir() and "site-packages" not in folder.parts:
+        if folder.is_dir() and not is_installed(folder):
             for parent in (folder, *folder.parents):
                 if (parent / ".git").exists():
                     yield parent

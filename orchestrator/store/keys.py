@@ -12,6 +12,7 @@ from typing import Any
 from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import editable_installs, file_identity, tree_identity
+from orchestrator.installed import SITE_FOLDERS
 from orchestrator.plan.command import inherited_environment
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.machine import Machine
@@ -62,7 +63,7 @@ def _named_folders(spec: RunSpec) -> list[Path]:
 def _library_roots(interpreter: Interpreter) -> dict[Path, bool]:
     found: dict[Path, bool] = {}
     for entry in map(Path, interpreter.path):
-        installed = entry.name in ("site-packages", "dist-packages")
+        installed = entry.name in SITE_FOLDERS
         if installed or not entry.is_relative_to(interpreter.stdlib):
             found |= {entry: installed} | dict.fromkeys(editable_installs(entry), False)
     return found

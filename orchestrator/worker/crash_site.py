@@ -6,6 +6,8 @@ import importlib.util
 import traceback
 from pathlib import Path
 
+from orchestrator.installed import is_installed
+
 _TWINRUN = Path(__file__).parents[1]
 _LAST_FRAMES = 4
 
@@ -13,7 +15,7 @@ _LAST_FRAMES = 4
 def _is_users(frame: traceback.FrameSummary, script: str) -> bool:
     """Whether it is in the script, or in code beside it that is no installed library."""
     path = Path(frame.filename)
-    is_library = path.is_relative_to(_TWINRUN) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_library = path.is_relative_to(_TWINRUN) or is_installed(path)
     return frame.filename == script or (path.is_relative_to(Path(script).resolve().parent) and not is_library)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from orchestrator.config.options import all_options
 from orchestrator.record.observed import ModelFacts, Observed, Reload
 from orchestrator.worker import hardware, kernel_facts
 from orchestrator.worker.adapters import ADAPTERS
+from orchestrator.worker.adapters.placements import local_shard
 from orchestrator.worker.adapters.plain import dtype_name
 from orchestrator.worker.buffers import added_up, buffer_sketches
 from orchestrator.worker.cpu_bridge import stand_ins
@@ -43,7 +43,7 @@ def _add(seen: list[Any], value: Any) -> None:
 
 def _gradient_bytes(model: ModelView) -> int:
     holders = {parameter.holder for parameter in model.parameters.values() if parameter.holder.requires_grad}
-    local = (holder.to_local() if isinstance(holder, DTensor) else holder for holder in holders)
+    local = (local_shard(holder) for holder in holders)
     return sum(tensor.numel() * tensor.element_size() for tensor in local)
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from orchestrator.installed import SITE_FOLDERS
 from orchestrator.record import files, opened
 from orchestrator.secrets import Secrets
 from orchestrator.worker.patches import native_readers
@@ -40,7 +41,7 @@ def _prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
 
 def _library_folders() -> list[str]:
     """The folders in which a run's key covers every file."""
-    sites = [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
+    sites = [entry for entry in sys.path if Path(entry).name in SITE_FOLDERS]
     return [sysconfig.get_path("stdlib"), *sites]
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.worker.adapters import ADAPTERS
+from orchestrator.worker.adapters.placements import local_shard
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.finding import Finder, outermost
 from orchestrator.worker.model_view import ModelView, held_by
@@ -291,7 +291,7 @@ class Tracker:
             observer.backward_begins(roots)
 
     def _note_losses(self, roots: list[torch.Tensor]) -> None:
-        losses = (loss.to_local() if isinstance(loss, DTensor) else loss for loss in roots if loss.numel() == 1)
+        losses = (local_shard(loss) for loss in roots if loss.numel() == 1)
         self._steps.current.loss_shares += [loss.detach().double() / self._loss_scale for loss in losses]
 
     def _on_scale(self, scale: torch.Tensor) -> None:

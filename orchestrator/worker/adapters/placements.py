@@ -3,8 +3,14 @@
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from orchestrator.worker.patches import find
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, and all of any other tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_indices(shape: tuple[int, ...], dim: int, axes: tuple[tuple[Any, int, int], ...]) -> torch.Tensor:

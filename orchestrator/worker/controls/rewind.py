@@ -7,12 +7,12 @@ of its own share of what is trained, in main memory, and nothing passes between 
 from collections.abc import Callable
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from orchestrator.record.spec import Rewind
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.adapter import Parameter, Stretch
 from orchestrator.worker.adapters.float8_layers import high_precision
+from orchestrator.worker.adapters.placements import local_shard
 from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.module_calls import unrecorded
@@ -24,7 +24,7 @@ def _own_elements(parameter: Parameter) -> torch.Tensor:
     weight = parameter.weight()
     if isinstance(weight, Stretch):
         return weight.values.data
-    return high_precision(weight.to_local() if isinstance(weight, DTensor) else weight).data
+    return high_precision(local_shard(weight)).data
 
 
 class Rewinder(Observer):
@@ -36,7 +36,7 @@ class Rewinder(Observer):
         self._model = model
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        with torch.no_grad(), unrecorded():
+        with unrecorded():
             for name in self._model.names_of(held_by(optimizer)):
                 parameter = self._model.parameters[name]
                 if name not in self._copies and parameter.gradient() is not None:
@@ -46,7 +46,7 @@ class Rewinder(Observer):
         if step.number in self._rewind.anchors:
             self._copies = {}  # a side that resumes here knows no earlier weights
         elif step.number % self._rewind.every == 0 and not last:
-            with torch.no_grad(), unrecorded():
+            with unrecorded():
                 for adapter in ADAPTERS:
                     adapter.drop_gathered_weights(self._model.root)
                 for name, copy in self._copies.items():

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from orchestrator.record import files
 from orchestrator.record.tensor_file import raw_bytes, read_tensors, write_tensors
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.adapter import Parameter, Stretch
 from orchestrator.worker.adapters.float8_layers import high_precision
-from orchestrator.worker.adapters.placements import local_indices
+from orchestrator.worker.adapters.placements import local_indices, local_shard
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.probe.shards import mesh_axes
@@ -67,7 +66,7 @@ def _pieces(parameter: Parameter) -> Iterator[_Piece]:
             values = weight.values[start : start + _PIECE]
             yield _Piece(values, [torch.arange(len(values), device="cpu") + weight.offset + start])
         return
-    shape, local = tuple(weight.shape) or (1,), weight.to_local() if isinstance(weight, DTensor) else weight
+    shape, local = tuple(weight.shape) or (1,), local_shard(weight)
     rows, *others = (local_indices(shape, dim, mesh_axes(weight)) for dim in range(len(shape)))
     if local.numel():
         local = high_precision(local).detach().view([len(along) for along in (rows, *others)])

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from types import FrameType
 
+from orchestrator.installed import is_installed
+
 _TWINRUN = str(Path(__file__).parents[1])
 _STARTERS = ("run_script", "run_console_script", "_bootstrap")  # they start a script, or a multiprocessing child
 _ABOUT_GPUS = re.compile(r"cuda|gpu|accelerator", re.IGNORECASE)
@@ -29,8 +31,7 @@ def is_scripts_own(frame: FrameType | None) -> bool:
     if frame.f_globals.get("__name__") in ("__main__", "__mp_main__"):
         return True
     file = Path(frame.f_code.co_filename).absolute()
-    is_installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return not is_installed and any(file.is_relative_to(folder) for folder in (Path.cwd(), sys.path[0]))
+    return not is_installed(file) and any(file.is_relative_to(folder) for folder in (Path.cwd(), sys.path[0]))
 
 
 @functools.cache

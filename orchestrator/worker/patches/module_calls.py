@@ -3,7 +3,8 @@
 torch's global hooks see no keyword arguments and split compiled graphs. This steps aside while a graph is traced.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +15,14 @@ Call = Callable[..., Any]
 
 _graph_task = find("torch", "_C._current_graph_task_id")
 _transformed = find("torch", "_C._are_functorch_transforms_active")
-# Selective checkpointing counts the operators of a forward pass, and must not count the probe's.
-unrecorded = find("torch.utils._python_dispatch", "_disable_current_modes")
+_without_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hides twinrun's own operators from autograd, and from selective checkpointing, which counts those of a pass."""
+    with torch.no_grad(), _without_dispatch_modes():
+        yield
 
 
 def in_backward() -> bool:

@@ -4,8 +4,8 @@ import dataclasses
 import zlib
 
 import torch
-from torch.distributed.tensor import DTensor
 
+from orchestrator.worker.adapters.placements import local_shard
 from orchestrator.worker.adapters.plain import Plain
 from orchestrator.worker.finding import alive
 from orchestrator.worker.model_view import ModelView
@@ -31,8 +31,8 @@ def _whole_models(stages: list[torch.nn.Module]) -> list[torch.nn.Module]:
 
 
 def _digest(tensor: torch.Tensor) -> int:
-    with torch.no_grad(), unrecorded():
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    with unrecorded():
+        local = local_shard(tensor)
         return zlib.crc32(repr(local.flatten()[:_DIGESTED].tolist()).encode())
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from orchestrator.record.tensor_file import raw_bytes
+from orchestrator.worker.adapters.placements import local_shard
 from orchestrator.worker.patches.ring_attention import SequenceShard
 from orchestrator.worker.probe.sketch import key_signs, mix, sketch_rows
 
@@ -33,7 +34,7 @@ def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, tor
     for value in (*args, *kwargs.values()) if not given else ():  # a batch of a class of its own
         given |= {} if isinstance(value, torch.nn.Module) else tensors_in(getattr(value, "__dict__", None))
     found = {
-        name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        name: local_shard(tensor)
         for name, tensor in given.items()
         if tensor.ndim and tensor.numel() and tensor.layout == torch.strided and not tensor.is_nested
     }

@@ -56,7 +56,7 @@ class Content(Observer):
             self._facts.seed = torch.initial_seed()
         self._whole_rows &= sequence is None
         if self._whole_rows and any(map(_is_tokens, inputs.values())):
-            with torch.no_grad(), unrecorded():
+            with unrecorded():
                 self._in_step.append(_digests(inputs))
 
     def step_skipped(self, number: int) -> None:

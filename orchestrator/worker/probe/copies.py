@@ -25,7 +25,7 @@ _SEARCH_GAP = 4  # a search goes through all live objects, so each waits this ma
 def _sketched(copy: Copy) -> Holding:
     holding = Holding(name=copy.name)
     try:
-        with torch.no_grad(), unrecorded():
+        with unrecorded():
             for key, parameter in copy.parameters().items():
                 part, dtype = summarise(parameter.weight(), hashed=False), str(parameter.dtype).removeprefix("torch.")
                 shape = list(parameter.shape)

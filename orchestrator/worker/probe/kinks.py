@@ -36,7 +36,7 @@ class Kinks(Observer):
     def _passed(self, leaky: bool, onward: tuple[Any, ...], arriving: tuple[Any, ...]) -> None:
         if onward[0] is None or isinstance(onward[0], DTensor) or not onward[0].ndim:
             return
-        with torch.no_grad(), unrecorded():
+        with unrecorded():
             taken = (onward[0] == arriving[0]) if leaky else (onward[0] != 0)
             # An image's place is its pixel, since a pool's choice may move within a column.
             counts = taken.flatten(-2 if taken.ndim > 3 else -1)

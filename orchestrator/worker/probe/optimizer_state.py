@@ -15,7 +15,7 @@ State = dict[str, dict[str, Part]]
 def optimizer_state(model: ModelView, optimizers: Iterable[torch.optim.Optimizer]) -> State:
     states = {holder: state for optimizer in optimizers for holder, state in optimizer.state.items()}
     found: State = {}
-    with torch.no_grad(), unrecorded():
+    with unrecorded():
         for name, parameter in model.parameters.items():
             for key, value in states.get(parameter.holder, {}).items():
                 if isinstance(value, torch.Tensor | int | float):

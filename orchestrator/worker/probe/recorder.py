@@ -1,8 +1,7 @@
 """Writes one file for each step of one rank. It only reads tensors, and never communicates."""
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +28,6 @@ from orchestrator.worker.steps import StepTally
 
 # The model's output decides verdicts. Modules and routers only explain them, and need less room.
 _BUCKETS = {"output": BUCKETS, "module": 61, "routing": 61}
-
-
-@contextlib.contextmanager
-def _aside() -> Iterator[None]:
-    with torch.no_grad(), unrecorded():
-        yield
 
 
 class Recorder(Observer):
@@ -89,7 +82,7 @@ class Recorder(Observer):
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self._micro_batches += 1
         self._routers = []
-        with _aside():
+        with unrecorded():
             if not self._spec.is_script:
                 inputs = without_first_label(inputs, sequence)
             self._batch = Batch(inputs, sequence) if inputs else None
@@ -99,7 +92,7 @@ class Recorder(Observer):
 
     def stage_begins(self, stage: StagePass) -> None:
         self._stage, self._stages, self._routers = stage.stage, sorted({*self._stages, stage.stage}), []
-        with _aside():
+        with unrecorded():
             if not stage.is_first:
                 keys = stage.handed_on()
                 self._batch = Batch.from_bytes(keys) if keys else None
@@ -117,7 +110,7 @@ class Recorder(Observer):
     def _output(self, quantity: str, name: str, output: Any) -> None:
         if self._batch is None:
             return
-        with _aside():
+        with unrecorded():
             for tensor in tensors_in(output).values():
                 if tensor.is_floating_point() and (tokens := self._batch.by_token(tensor)) is not None:
                     self._activations[quantity].add(name, self._batch, tokens)
@@ -130,7 +123,7 @@ class Recorder(Observer):
         return result
 
     def _routing(self, module: str, scores: torch.Tensor, indices: torch.Tensor) -> None:
-        with _aside():
+        with unrecorded():
             if (
                 self._batch
                 and (tokens := self._batch.by_token(scores)) is not None
@@ -143,12 +136,12 @@ class Recorder(Observer):
                 self._activations["routing"].add(name, self._batch, finite, indices.reshape(len(tokens), -1))
 
     def _gradients(self, names: Iterable[str], *, hashed: bool) -> dict[str, Part]:
-        with _aside():
+        with unrecorded():
             found = ((name, self._model.parameters[name].gradient()) for name in names)
             return summarise_all(((name, gradient) for name, gradient in found if gradient is not None), hashed=hashed)
 
     def _weights(self, names: Iterable[str]) -> dict[str, Part]:
-        with _aside():
+        with unrecorded():
             return summarise_all(((name, self._model.parameters[name].weight()) for name in names), hashed=True)
 
     def before_clipping(self, kind: str, *, first: bool) -> None:
@@ -221,7 +214,7 @@ class Recorder(Observer):
     def _merge_finished_steps(self, merge: Merge, step: int) -> None:
         """The other ranks may still be writing this step, and have written the one before it."""
         try:
-            with _aside(), torch.device("cpu"):
+            with unrecorded(), torch.device("cpu"):
                 merge.advance(step - 1)
         except BadRecord:
             self._merge = None  # whoever collects the run meets the same fault, and reports it

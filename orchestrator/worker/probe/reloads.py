@@ -64,7 +64,7 @@ class Reloads(Observer):
     def _state(self, optimizer: Optimizer) -> State:
         """The optimizer's state, with its weights and those that no optimizer has trained."""
         held = set(self._model.names_of(held_by(optimizer)))
-        with torch.no_grad(), unrecorded():
+        with unrecorded():
             weights = {
                 name: summarise(parameter.weight(), hashed=True)
                 for name, parameter in self._model.parameters.items()

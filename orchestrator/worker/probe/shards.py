@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from orchestrator.worker.adapters.adapter import Share, Stretch
 from orchestrator.worker.adapters.float8_layers import high_precision
-from orchestrator.worker.adapters.placements import local_indices
+from orchestrator.worker.adapters.placements import local_indices, local_shard
 from orchestrator.worker.probe.sketch import Summary, block_size, is_short, summarise_alike
 
 Span = tuple[int, int, int]  # along one dimension: local start, global start, length
@@ -108,7 +108,7 @@ def _held(tensor: Share) -> _Held:
         return _Held(pieces, values.device, _identify((tensor.offset, count)), count / tensor.whole)
     shape = tuple(tensor.shape) or (1,)
     axes = mesh_axes(tensor)
-    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()  # a DTensor's own detach is slow
+    local = local_shard(tensor).detach()  # a DTensor's own detach is slow
     local = torch.atleast_1d(local.to_dense() if local.is_sparse else high_precision(local))
     region = _region(shape, axes)
     expected = tuple(sum(length for *_, length in spans) for spans in region.spans)

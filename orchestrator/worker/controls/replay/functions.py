@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.installed import is_installed
 from orchestrator.worker.controls.replay.rows import Rows, count, rows_in
 from orchestrator.worker.patches import loader_fetches
 
@@ -18,8 +19,7 @@ _NOT_OWN = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "<")
 
 @functools.cache
 def _is_own(filename: str, script: str) -> bool:
-    installed = "site-packages" in filename or "dist-packages" in filename
-    return filename == script or not (installed or filename.startswith(_NOT_OWN))
+    return filename == script or not (is_installed(Path(filename)) or filename.startswith(_NOT_OWN))
 
 
 def name_of(frame: FrameType) -> str:
