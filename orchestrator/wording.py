@@ -20,3 +20,21 @@ def plural(count: int, noun: str) -> str:
 def some(names: Sequence[str]) -> str:
     """The first name, and how many more there are."""
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if 1e-3 <= share < 10 else f"{share:.1e}"
+
+
+_CONTROLS = {
+    "fp32": "in fp32",
+    "rewind": "from the baseline's state",
+    "replay": "on the baseline's batches",
+    "dropout_off": "with dropout off",
+    "coverage": "with the code that runs noted",
+    "initial_weights": "with the initial weights put back",  # which only stored launches have
+}
+
+
+def describe_controls(controls: Sequence[str]) -> str:
+    return " and ".join(_CONTROLS[control] for control in controls)

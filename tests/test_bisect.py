@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.planted_commit import LOSS, SAME_LOSS, Repository
-from orchestrator.checks.verdict import Divergence, Judgement
+from orchestrator.checks.finding import Divergence
+from orchestrator.checks.verdict import Judgement
 from orchestrator.cli import main
 from orchestrator.commands.bisect import command, trials
 from orchestrator.commands.bisect.commits import Commits

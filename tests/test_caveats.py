@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from orchestrator import Report
-from orchestrator.checks.verdict import FollowUpResult, Judgement, Sensitivity
+from orchestrator.checks.finding import Sensitivity
+from orchestrator.checks.verdict import FollowUpResult, Judgement
 from orchestrator.cli import main
 from orchestrator.config.schema import LauncherConfig
 from orchestrator.engine.result import Given, PairResult, Result

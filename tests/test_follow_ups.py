@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn import functional
 
+from orchestrator.checks.finding import Check, Divergence, Sensitivity
 from orchestrator.checks.follow_ups import BOTH, FP32, REWIND, next_follow_up, with_follow_ups
 from orchestrator.checks.proof import check_feature
-from orchestrator.checks.verdict import Check, Divergence, FollowUpResult, Judgement, Sensitivity
+from orchestrator.checks.verdict import FollowUpResult, Judgement
 from orchestrator.config.schema import Controls
 from orchestrator.worker.controls import smooth_kinks
 from tests.support import plan_for

@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 
 from orchestrator import cli
-from orchestrator.checks.verdict import Check, Divergence, Judgement
+from orchestrator.checks.finding import Check, Divergence
+from orchestrator.checks.verdict import Judgement
 from orchestrator.config.schema import KnownFailure
 from orchestrator.engine.result import PairResult
 from tests.support import plan_for, twinrun

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from orchestrator.checks.verdict import Divergence, Judgement
+from orchestrator.checks.finding import Divergence
+from orchestrator.checks.verdict import Judgement
 from orchestrator.cli import main
 from orchestrator.commands.shrink import repro
 from orchestrator.commands.shrink.search import NotShrunk, Search

@@ -9,10 +9,10 @@ import torch
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Check, Divergence, Pattern
 from orchestrator.checks.numeric.distance import BatchDifference
 from orchestrator.checks.sensitivity import caught_errors
 from orchestrator.checks.tensors import failure, first_step, success
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.observed import DataFacts
 from orchestrator.record.run import Run
 
@@ -52,8 +52,10 @@ def _check_batch(case: Case, evidence: Evidence, differing: list[BatchDifference
     for batch in differing[:1]:
         divergence = Divergence(batch.step, "batch", next(iter(batch.inputs), None))
         failed = failure("batch", divergence, patterns.batch_findings(batch, evidence.candidate))
-        same_size = ours == theirs and not patterns.ranks_read_alike(batch, evidence.candidate)
-        return dataclasses.replace(failed, details={"same_size": same_size, "same_total": ours == theirs})
+        found: set[Pattern] = {"as_many_rows"} if ours == theirs else set()
+        if found and not patterns.ranks_read_alike(batch, evidence.candidate):
+            found.add("as_many_distinct_rows")
+        return dataclasses.replace(failed, patterns=frozenset(found))
     if not comparison.inputs:
         return Check("batch", "not_checked", "the two models were given no input of the same name")
     if ours != theirs and case.has_script:
@@ -82,7 +84,7 @@ def _check_outputs(evidence: Evidence) -> Check:
         agreeing = [modules.names[earlier] for earlier in range(column) if modules.compared[step, earlier]]
         before = f"; it is not yet in {agreeing[-1]}" if agreeing else ""
         findings.append(f"the difference first appears in the output of {name}{before}")
-    return failure("outputs", Divergence(step + 1, "forward", name or "output", name), findings)
+    return evidence.sized(failure("outputs", Divergence(step + 1, "forward", name or "output", name), findings))
 
 
 def _without_outputs(evidence: Evidence, steps: list[int]) -> Evidence:
@@ -107,7 +109,7 @@ def _in_another_form(evidence: Evidence, differing: list[BatchDifference]) -> Ch
         if not typical[batch.step - 1] <= _SEES_OTHER_DATA:
             why = "the gradient check is too blunt there to tell other padding from other data"
             return Check("batch", "error", f"the batches differ at step {batch.step}, and {why}", too_blunt=True)
-    return Check("batch", "not_checked", _FORM_ONLY)
+    return Check("batch", "not_checked", _FORM_ONLY, notes=(_FORM_ONLY,))
 
 
 def check_batch_and_outputs(case: Case, evidence: Evidence, loss: Check, gradients: Check) -> tuple[Check, Check]:
@@ -124,6 +126,7 @@ def check_batch_and_outputs(case: Case, evidence: Evidence, loss: Check, gradien
         return _in_another_form(evidence, differing), _outputs_but_for(evidence, batches)
     repacked = first.rows[0] != first.rows[1] and first.step in _steps_with_equal(case, lambda data: data.tokens)
     if repacked and first.step == agree_before:
-        return Check("batch", "not_checked", _REPACKED, {"repacked": True}), _outputs_but_for(evidence, batches)
+        check = Check("batch", "not_checked", _REPACKED, patterns=frozenset({"repacked"}))
+        return check, _outputs_but_for(evidence, batches)
     padded = [batch for batch in batches if batch.step in same_rows]
     return _check_batch(case, evidence, differing), _outputs_but_for(evidence, padded)

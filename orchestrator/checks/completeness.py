@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from orchestrator.checks.finding import Check, Divergence
 from orchestrator.checks.numeric.distance import Comparison
 from orchestrator.checks.numeric.limits import resolution
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.run import Run
 from orchestrator.record.trace import ModelTensors, read_step
 from orchestrator.wording import some

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.finding import Check
 from orchestrator.checks.numeric.derived import Weights, distance, length
-from orchestrator.checks.verdict import Check, percent
 from orchestrator.record import files
 from orchestrator.record.holdings import Holding, read_holdings
 from orchestrator.record.run import Run
+from orchestrator.wording import percent
 
 
 def _copies(run: Run) -> list[Holding]:

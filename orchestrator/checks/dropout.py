@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from orchestrator.checks.finding import Check, Divergence
 from orchestrator.checks.tensors import failure
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.observed import DropoutFacts
 from orchestrator.record.run import Run
 

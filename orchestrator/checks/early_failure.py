@@ -6,13 +6,12 @@ This only decides when to stop. The verdict comes from the steps that the run ha
 import dataclasses
 from pathlib import Path
 
-import torch
-
 from orchestrator.checks.case import Case
-from orchestrator.checks.evidence import Evidence, weigh
+from orchestrator.checks.doubts import with_doubts
+from orchestrator.checks.evidence import Evidence, has_kinks, weigh
+from orchestrator.checks.finding import Check
 from orchestrator.checks.numeric.distance import compare
-from orchestrator.checks.obstacles import has_kinks, have_parted
-from orchestrator.checks.sensitivity import blindness
+from orchestrator.checks.tensors import check_parameters
 from orchestrator.record import files
 
 
@@ -20,13 +19,16 @@ def _merged_steps(folder: Path, at_most: int) -> int:
     return next((step for step in range(at_most, 0, -1) if (folder / files.probe_step(step)).exists()), 0)
 
 
-def _steps_over(evidence: Evidence) -> torch.Tensor:
+def _failures(evidence: Evidence) -> list[Check]:
     """A script that clips with code of its own shows other gradients than one that does not, and is no less right."""
     gradient, clipping = evidence.comparison["gradient"], evidence.comparison["clipping"]
     baseline_clipped = (gradient.norm != clipping.norm).any(1)
     candidate_clipped = (gradient.other_norm != clipping.other_norm).any(1)
-    gradients = evidence.over("gradient").any(1) & (baseline_clipped == candidate_clipped)
-    return gradients | evidence.over("clipping").any(1) | evidence.over("update").any(1)
+    checks = [check_parameters("gradients", evidence, "gradient", "gradient")]
+    checks = checks if baseline_clipped.equal(candidate_clipped) else []
+    checks.append(check_parameters("clipping", evidence, "clipping", "clipping"))
+    checks.append(check_parameters("tensor_updates", evidence, "update", "update"))
+    return [check for check in checks if check.verdict == "fail"]
 
 
 def has_failed_so_far(case: Case, written_in: Path, step: int) -> bool:
@@ -36,5 +38,4 @@ def has_failed_so_far(case: Case, written_in: Path, step: int) -> bool:
         return False
     so_far = dataclasses.replace(case.baseline, folder=written_in, probed_steps=steps)
     evidence = weigh(case, compare(case.baseline, so_far))
-    over = _steps_over(evidence).nonzero()[:, 0].tolist()
-    return bool(over) and not have_parted(blindness(evidence)[: over[0]])
+    return any(failure.doubt is None for failure in with_doubts(case, evidence, _failures(evidence)))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from orchestrator.checks.verdict import Check
+from orchestrator.checks.finding import Check
 from orchestrator.record.observed import ImportedPackage, Observed
 from orchestrator.record.run import Run
 

@@ -10,12 +10,18 @@ import torch
 from orchestrator.checks import scripts, zero
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import pictures
+from orchestrator.checks.finding import Check, ErrorMap, Place
 from orchestrator.checks.numeric.distance import Comparison, compare
 from orchestrator.checks.numeric.floor import floor_limits
 from orchestrator.checks.numeric.limits import Limits, approximate_limits, exact_limits, stray_decay
 from orchestrator.checks.numeric.noise import Tie, first_tie, rounding_limits
-from orchestrator.checks.verdict import ErrorMap, percent
+from orchestrator.record.run import Run
 from orchestrator.record.spec import RecordedSpec
+from orchestrator.wording import percent
+
+# The quantity that each check of the probe's tensors is of.
+_QUANTITIES = {"outputs": "output", "gradients": "gradient", "clipping": "clipping"}
+_QUANTITIES |= {"updates": "update", "tensor_updates": "update"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Evidence:
     level: str
     baseline: RecordedSpec
     candidate: RecordedSpec
+    other_branches: torch.Tensor  # by step, whether the sides' kinks took other branches, or one side's are hidden
     tie: Tie | None = None
 
     def over(self, quantity: str) -> torch.Tensor:
@@ -38,6 +45,36 @@ class Evidence:
         if self.limits.bits and quantity in ("weights", "gradient", "update"):
             over |= ~distance.same_bits
         return over & distance.compared
+
+    def failing_steps(self) -> tuple[int, ...]:
+        over = torch.stack([self.over(quantity).any(1) for quantity in _QUANTITIES.values()]).any(0)
+        return tuple((over.nonzero()[:, 0] + 1).tolist())
+
+    def column(self, place: Place) -> tuple[str, int] | None:
+        """The quantity and the column of a check's tensor. The output of a model stands for those of its modules."""
+        name, step, tensor = place
+        if (quantity := _QUANTITIES.get(name)) is None or not 0 < step <= self.comparison.steps:
+            return None
+        distance = self.comparison[quantity]
+        errors = distance.relative[step - 1].where(distance.compared[step - 1], -1.0).nan_to_num(math.inf)
+        if quantity == "output" and distance.names:
+            tensor = distance.names[int(errors.argmax())]
+        column = distance.names.index(tensor) if tensor in distance.names else None
+        return (quantity, column) if column is not None and errors[column] >= 0 else None
+
+    def sized(self, failure: Check) -> Check:
+        if (found := self.column(failure.place)) is None:
+            return failure
+        error = self.comparison[found[0]].relative[failure.place[1] - 1, found[1]]
+        return dataclasses.replace(failure, error=float(error))
+
+    def ruled_out(self, place: Place) -> float | None:
+        """The smallest relative error that is not there: it would have failed, or is twice the difference seen."""
+        if (found := self.column(place)) is None:
+            return None
+        distance, at = self.comparison[found[0]], (place[1] - 1, found[1])
+        seen = torch.minimum(self.limits.error[found[0]][at], 2 * distance.error[at])
+        return float(seen / distance.norm[at]) if seen else 0.0
 
     def maps(self) -> tuple[ErrorMap, ...]:
         found = []
@@ -72,13 +109,29 @@ def decibels(relative_error: float) -> float:
     return -20 * math.log10(relative_error) if relative_error else math.inf
 
 
+def has_kinks(run: Run) -> bool:
+    return any(rank.kinks for rank in run.observed)
+
+
+def _other_branches(case: Case, steps: int) -> torch.Tensor:
+    def digests(run: Run) -> list[int]:
+        by_segment = (zip(*(rank.kinks or () for rank in part.observed), strict=False) for part in run.segments)
+        found = [sum(ranks) for steps in by_segment for ranks in steps]
+        return (found + [0] * steps)[:steps]
+
+    ours, theirs = (has_kinks(run) for run in case.sides.values())
+    if ours != theirs:  # as inside a compiled graph or a fused kernel
+        return torch.ones(steps, dtype=torch.bool)
+    return torch.tensor([one != other for one, other in zip(*map(digests, case.sides.values()), strict=True)])
+
+
 def gather_evidence(case: Case) -> Evidence:
     return weigh(case, compare(case.baseline, case.candidate))
 
 
 def weigh(case: Case, comparison: Comparison) -> Evidence:
     """The comparison, with the limits that this case sets."""
-    samples, tie = case.samples, None
+    samples, tie, branched = case.samples, None, _other_branches(case, comparison.steps)
     if scripts.clips_unseen(case.baseline, case.candidate):
         comparison = scripts.after_clipping(comparison)
         samples = [dataclasses.replace(found, comparison=scripts.after_clipping(found.comparison)) for found in samples]
@@ -87,11 +140,13 @@ def weigh(case: Case, comparison: Comparison) -> Evidence:
     elif case.level == "approximate":
         limits = approximate_limits(comparison, case.settings.sqnr)
     elif case.at_floor:
-        limits = floor_limits(comparison)
+        limits = floor_limits(comparison, case.first_step_noise, margin=case.margin, unit=case.unit)
     else:
-        measured = functools.partial(rounding_limits, comparison, samples, margin=case.margin, unit=case.unit)
+        measured = functools.partial(
+            rounding_limits, comparison, samples, margin=case.margin, unit=case.unit, branched=branched
+        )
         limits = measured()
         if tie := first_tie(comparison, limits):
-            limits = measured(tie=tie.step)
+            limits = measured(tie=tie)
     limits = zero.allowing_rounded_start(limits, comparison, case.baseline, case.candidate)
-    return Evidence(comparison, limits, case.level, case.baseline.spec, case.candidate.spec, tie)
+    return Evidence(comparison, limits, case.level, case.baseline.spec, case.candidate.spec, branched, tie)

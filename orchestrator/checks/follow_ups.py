@@ -1,159 +1,137 @@
-"""Which follow-up a pair needs next, and the one verdict that the pair and its follow-ups give together."""
+"""Which follow-up a pair needs next. Each control is asked in turn, and answers from the trials so far."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from orchestrator.checks.diagnosis.explain import first_difference
-from orchestrator.checks.effect import not_checked, reason_of_a_pass
-from orchestrator.checks.stand_ins import (
-    DROPOUT_OFF,
-    REPLAY,
-    following_the_stand_in,
-    stand_in,
-    with_dropout_off,
-    with_replay,
-)
-from orchestrator.checks.verdict import Check, FollowUpResult, Judgement
-from orchestrator.config.schema import Controls
+from orchestrator.checks.finding import Check, Trial
+from orchestrator.checks.verdict import rules_out
+from orchestrator.plan.follow_ups import MOST_FOLLOW_UPS, MOST_REWINDS, possible_controls
+from orchestrator.plan.spec import Pair, Wish
+from orchestrator.record.spec import Retake
 
-FP32, REWIND, BOTH = ("fp32",), ("rewind",), ("fp32", "rewind")
-_HOW = {FP32: "in fp32", REWIND: "with the weights put back", BOTH: "in fp32 with the weights put back"}
-_DESPITE = {
-    "kinks": "The runs part at a kink, and agree with the weights put back and their kinks smoothed",
-    "drift": "The runs drift apart, and agree with the weights put back",
-}
-_FREE_STEPS = 4  # before the first rewind, at the most
-_SHORT = 20  # steps. The twin of a longer run would drift too, so it starts with rewinds
+_SHORT = 20  # steps. The twin of a longer run would drift too, so it begins with rewinds
+_SAME_ERROR = 1.5  # the factor within which an error has come back, and is no new draw of chance
 
 
-def _has_a_verdict(judgement: Judgement) -> bool:
-    """Whether the runs were compared, even if too bluntly."""
-    return judgement.verdict in ("pass", "fail") or bool(judgement.obstacles)
+@dataclass(frozen=True, kw_only=True)
+class Means:
+    """What the pair's runs allow."""
+
+    steps: int
+    low_precision: bool
+    optimizer_rounds: bool
+    may_rewind: bool  # a script that goes back to a checkpoint numbers its steps otherwise than the other side
+    affordable_states: int  # how many copies of the baseline's state may be stored for sharpness alone
+    most_states: int  # and how many the disk can take for the steps that are in doubt
 
 
-def _sharper(
-    asked: Judgement, done: Sequence[FollowUpResult], controls: Controls, steps: int, low_precision: bool
-) -> list[tuple[str, ...]]:
-    compared = [result for result in done if _has_a_verdict(result.judgement)]
-    if any("rewind" in result.controls for result in compared):
+def every_step(means: Means) -> Retake | None:
+    """The retake of every step, if there is room for it."""
+    fits = means.may_rewind and means.steps - 1 <= means.affordable_states
+    return Retake(list(range(2, means.steps + 1)), means.optimizer_rounds) if fits else None
+
+
+def _retake(means: Means, doubted: list[int], before: Sequence[int] = ()) -> Retake:
+    """The steps that are in doubt come first, and others are spread evenly over the run."""
+    if retake := every_step(means):
+        return retake
+    needed = [step for step in dict.fromkeys([*before, *doubted]) if 1 < step <= means.steps][: means.most_states]
+    spare = 0 if before else max(0, means.affordable_states - len(needed))
+    spread = (1 + math.ceil(number * (means.steps - 1) / (spare + 1)) for number in range(1, spare + 1))
+    return Retake(sorted({*needed, *spread}), means.optimizer_rounds)
+
+
+def _unsettled(line: list[Trial], before: tuple[float, float]) -> list[Check]:
+    """The failures that chance could explain, that come before this place, and that no later trial has ruled out."""
+    if not any(trial.failures and trial.failures[0].order < before for trial in line):
         return []
-    latest = compared[-1].judgement if compared else asked
-    rewinds = controls.rewind is True or bool(latest.obstacles & {"drift", "kinks"})
-    if compared:
-        return [BOTH] if rewinds else []
-    tried_a_twin = any("fp32" in result.controls for result in done)
-    wants_a_twin = "precision" in asked.obstacles or (controls.fp32 is True and low_precision)
-    twins = [BOTH, FP32] if steps > _SHORT or controls.rewind is True else [FP32]
-    return [*(twins if wants_a_twin and not tried_a_twin else []), *([REWIND] if rewinds else [])]
+    return [
+        failure
+        for number, trial in enumerate(line)
+        for failure in trial.failures
+        if failure.may_be_chance and not any(rules_out(later, trial, failure) for later in line[number + 1 :])
+    ]
 
 
-def next_follow_up(
-    asked: Judgement, done: Sequence[FollowUpResult], controls: Controls, *, steps: int, low_precision: bool
-) -> list[tuple[str, ...]]:
-    """The follow-ups that would serve next, the best first. Nothing if the verdict is as sharp as it can be."""
-    if standing_in := stand_in(done):
-        later = following_the_stand_in(done)
-        own = next_follow_up(standing_in.judgement, later, controls, steps=steps, low_precision=low_precision)
-        return [(*DROPOUT_OFF, *one) for one in own]
-    if asked.unshared == "dropout":
-        return [DROPOUT_OFF]
-    if done and done[0].controls == REPLAY:
-        return []
-    if not _has_a_verdict(asked):
-        return []
-    wanted = _sharper(asked, done, controls, steps, low_precision)
-    if asked.chance:  # a twin cannot settle that, since it also lacks any fault of low precision
-        wanted.append(REWIND)
-    if asked.unshared == "batches" and not done:
-        wanted.insert(0, REPLAY)
-    tried = {result.controls for result in done}
-    return [one for one in dict.fromkeys(wanted) if one not in tried]
+def _has_come_back(line: list[Trial]) -> bool:
+    """Whether the latest failure is an earlier one again, although the weights of its step were moved."""
+    latest = line[-1]
+    if not (latest.failures and latest.retake and latest.failures[0].place[1] in latest.retake.nudged):
+        return False
+    again = latest.failures[0]
+    errors = [one.error for trial in line[:-1] for one in trial.failures if one.place[:2] == again.place[:2]]
+    return any(not (error and again.error) or 1 / _SAME_ERROR < again.error / error < _SAME_ERROR for error in errors)
 
 
-def _without_artefact(result: FollowUpResult, before: Judgement) -> FollowUpResult:
-    """Until the first rewind only the kinks are new, so a step that was sharp and agreed cannot really fail."""
-    first = result.judgement.first_divergence
-    if "rewind" not in result.controls or first is None or first.step > _FREE_STEPS:
-        return result
-    if not before.sharp_steps.issuperset(range(1, first.step + 1)):
-        return result
-    reason = "The smooth derivative of ReLU and max pooling did not reach both sides alike."
-    return dataclasses.replace(result, judgement=Judgement("error", reason))
+def _rewind(trials: Sequence[Trial], under: tuple[str, ...], means: Means, *, for_sharpness: bool) -> Wish | None:
+    """A pair is first taken again as it is. Where chance then strikes again, the weights of that step are moved."""
+    line = [trial for trial in trials if tuple(name for name in trial.controls if name != "rewind") == under]
+    retaken = [trial.retake for trial in line if trial.retake]
+    if not (line and line[-1].was_compared and means.may_rewind) or len(retaken) >= MOST_REWINDS:
+        return None
+    certain = [one.order for trial in trials for one in trial.failures if one.doubt is None]
+    unsettled = _unsettled(line, before=min(certain, default=(math.inf, 1)))
+    doubted = [failure.place[1] or means.steps for failure in unsettled]
+    if not retaken:
+        retake = _retake(means, doubted)
+        if unsettled and doubted[0] > 1 and not retake.steps:
+            return Wish((*under, "rewind"), refusal="The disk has no room for a copy of the baseline's state.")
+        return Wish((*under, "rewind"), retake) if unsettled or (for_sharpness and retake.steps) else None
+
+    if not unsettled or _has_come_back(line):
+        return None
+    doubted += line[-1].failing_steps
+    last, retake = retaken[-1], _retake(means, doubted, before=retaken[-1].steps)
+    if retake.steps == last.steps:
+        moved = sorted({1, *last.steps} & set(doubted))
+        if not moved or all(failure.doubt and failure.doubt.kind == "drift" for failure in unsettled):
+            return None
+        retake = dataclasses.replace(last, nudged=sorted([*last.nudged, *moved]))
+    return Wish((*under, "rewind"), retake)
 
 
-def _stands(judgement: Judgement, controls: tuple[str, ...], results: list[FollowUpResult]) -> bool:
-    """A failure that may be chance gives way to the verdict of the same pair with no kinks and no drift."""
-    smoothed = [result.judgement.verdict for result in results if result.controls == (*controls, "rewind")]
-    settled = judgement.chance is not None and smoothed in (["pass"], ["fail"])
-    return judgement.verdict == "fail" and not settled
+def next_follow_up(pair: Pair, trials: Sequence[Trial], means: Means) -> Wish | None:
+    """None once the verdict is as sure and as sharp as it can be made."""
+    asked, possible, settings = trials[0], possible_controls(pair), pair.controls
+    tried = {trial.controls: trial for trial in trials}
+    if not asked.was_compared or len(trials) > MOST_FOLLOW_UPS or ("replay",) in tried:
+        return None
 
+    if asked.check("switch"):
+        if ("coverage",) not in tried:
+            return Wish(("coverage",))
+        if not any(check.verdict == "pass" for check in tried["coverage",].checks):
+            return None
 
-def _failure(asked: Judgement, results: list[FollowUpResult], low_precision: Check | None) -> Judgement | None:
-    """The earliest failure."""
-    failures = [asked] if _stands(asked, (), results) else []
-    for result in results:
-        if _stands(found := result.judgement, result.controls, results):
-            shown = f"this shows {_HOW[result.controls]}"
-            reason = f"{found.reason.removesuffix('.')} ({shown})."
-            failures.append(dataclasses.replace(found, reason=reason, notes=asked.notes))
-    if low_precision and (first := low_precision.divergence):
-        reason, findings = first_difference(first, low_precision.findings[0]), low_precision.findings
-        failures.append(Judgement("fail", reason, asked.checks, first, findings, notes=asked.notes, maps=asked.maps))
-    return min(failures, key=lambda one: one.first_divergence.order if one.first_divergence else (0, 0), default=None)
+    first = next(iter(asked.failures), None)
+    if first and "as_many_rows" in first.patterns and "replay" in possible:
+        return Wish(("replay",))
 
+    # With dropout off, a follow-up stands in for the pair, and has follow-ups of its own.
+    under: tuple[str, ...] = ()
+    if any(one.doubt and one.doubt.kind == "draws" for one in asked.failures) and "dropout_off" in possible:
+        under = ("dropout_off",)
+        if under not in tried:
+            return Wish(under)
+    plain = tried[under]
+    if not plain.was_compared or any(one.doubt and not one.may_be_chance for one in plain.failures):
+        return None
 
-def _sharpened(asked: Judgement, sharpest: FollowUpResult, unmade: tuple[str, ...]) -> Judgement:
-    """A pass with the follow-up's sensitivity, and with its checks where the pair's own could not tell."""
-    found = sharpest.judgement
-    sharp = {check.name: check for check in found.checks}
-    checks = (sharp.get(check.name, check) if check.verdict in ("fail", "error") else check for check in asked.checks)
-    base = found if asked.verdict == "fail" else asked
-    passed = Judgement(
-        "pass",
-        "",
-        tuple(checks),
-        sensitivity=found.sensitivity,
-        notes=asked.notes,
-        unproven=base.unproven,
-        not_checked=tuple(dict.fromkeys((*base.not_checked, *found.not_checked, *unmade))),
-        bit_identical=asked.bit_identical,
-        maps=found.maps,
-    )
-    lead = f"The runs agree, and they also agree {_HOW[sharpest.controls]}"
-    if asked.chance:
-        lead = _DESPITE[asked.chance]
-        lead += ", and in fp32" if "fp32" in sharpest.controls else ""
-    return dataclasses.replace(passed, reason=reason_of_a_pass(passed, lead))
+    means = dataclasses.replace(means, may_rewind=means.may_rewind and "rewind" in possible)
+    twins = [trial for trial in trials if "fp32" in trial.controls]
+    wants_a_twin = "precision" in plain.obstacles or (settings.fp32 is True and means.low_precision)
+    if wants_a_twin and "fp32" in possible and not twins:
+        if (means.steps > _SHORT or settings.rewind is True) and (retake := every_step(means)):
+            return Wish((*under, "fp32", "rewind"), retake)
+        return Wish((*under, "fp32"))
 
-
-def _worst(judgement: Judgement) -> tuple[int, float]:
-    found = judgement.sensitivity
-    assert found
-    return sum(last - first + 1 for first, last in found.weak_steps), found.all_steps
-
-
-def _agreed(asked: Judgement, results: list[FollowUpResult], low_precision: Check | None) -> Judgement:
-    passes = [result for result in results if result.judgement.verdict == "pass" and result.judgement.sensitivity]
-    judgement = asked
-    if passes:
-        sharpest = min(reversed(passes), key=lambda result: _worst(result.judgement))
-        judgement = _sharpened(asked, sharpest, not_checked([low_precision] if low_precision else []))
-    for result in results:
-        if not _has_a_verdict(result.judgement):
-            why = f"It could not be repeated {_HOW[result.controls]}: {result.judgement.reason}"
-            judgement = dataclasses.replace(judgement, reason=f"{judgement.reason} {why}")
-    return judgement
-
-
-def with_follow_ups(asked: Judgement, done: Sequence[FollowUpResult], low_precision: Check | None) -> Judgement:
-    """A pair fails if any of its follow-ups does, and its sensitivity is the sharpest that they reached."""
-    if standing_in := stand_in(done):
-        judgement = with_follow_ups(standing_in.judgement, following_the_stand_in(done), low_precision)
-        return dataclasses.replace(with_dropout_off(judgement), follow_ups=tuple(done))
-    if done and done[0].controls == REPLAY:
-        return dataclasses.replace(with_replay(asked, done[0].judgement), follow_ups=tuple(done))
-    twin = next((result.judgement for result in done if result.controls == FP32), asked)
-    results = [_without_artefact(result, twin if result.controls == BOTH else asked) for result in done]
-    judgement = _failure(asked, results, low_precision) or _agreed(asked, results, low_precision)
-    checks = (*judgement.checks, *filter(None, [low_precision]))
-    return dataclasses.replace(judgement, checks=checks, follow_ups=tuple(results))
+    always = settings.rewind is True
+    if twins and (
+        wish := _rewind(trials, (*under, "fp32"), means, for_sharpness=always or "drift" in twins[0].obstacles)
+    ):
+        return wish
+    # Beside a twin, rewinds in low precision gain little unless the runs have parted altogether.
+    obstacle = "parted" if twins and twins[0].was_compared else "drift"
+    return _rewind(trials, under, means, for_sharpness=obstacle in plain.obstacles or (always and obstacle == "drift"))

@@ -1,31 +1,34 @@
-"""Puts the checks together into one verdict."""
+"""Runs the checks on one pair of runs, and gathers all that they saw. It knows no exception to any rule."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
-from orchestrator.checks import batches, completeness, effect, replayed, restarts, scripts, tensors, zero
+from orchestrator.checks import batches, completeness, replayed, restarts, scripts, tensors, zero
+from orchestrator.checks.buffers import check_buffers
 from orchestrator.checks.case import Case
 from orchestrator.checks.copies import check_copies
 from orchestrator.checks.diagnosis.explain import explain
-from orchestrator.checks.diagnosis.stages import stage_findings
+from orchestrator.checks.doubts import find_obstacles, with_doubts
 from orchestrator.checks.dropout import check_dropout
+from orchestrator.checks.effect import check_effect
 from orchestrator.checks.environments import check_environments
 from orchestrator.checks.evidence import Evidence, gather_evidence
+from orchestrator.checks.finding import Check, Place, Sensitivity, Trial
 from orchestrator.checks.logged import after_gradients, check_grad_norm, check_loss
 from orchestrator.checks.numeric.derived import Weights
 from orchestrator.checks.numeric.limits import bit_identical
 from orchestrator.checks.numeric.noise import unrepeatable
-from orchestrator.checks.obstacles import with_obstacles
+from orchestrator.checks.optimizer_state import check_optimizer_settings, check_optimizer_state
 from orchestrator.checks.promises import check_clip_limit, check_memory_saving
 from orchestrator.checks.proof import check_feature, unproven_keys
-from orchestrator.checks.randomness import other_draws
 from orchestrator.checks.replicas import check_replicas
 from orchestrator.checks.saved_files import check_saved_files
-from orchestrator.checks.script_state import check_script_state
+from orchestrator.checks.schedule import check_schedule
 from orchestrator.checks.sensitivity import find_sensitivity
 from orchestrator.checks.split_by_hand import split_by_hand
-from orchestrator.checks.verdict import Check, Judgement, Sensitivity
-from orchestrator.config.schema import Checks
+from orchestrator.checks.switches import check_code, check_switches
+from orchestrator.checks.verdict import Judgement, decide
 
 _PROBED = ("weights", "batch", "outputs", "gradients", "clipping", "updates", "replicas")
 _BLIND = 0.5  # a check that would miss even this factor on every gradient has checked nothing
@@ -67,7 +70,7 @@ def _obstacle(case: Case, proofs: list[Check]) -> str | None:
 def _what_training_left(case: Case, evidence: Evidence, checks: list[Check]) -> list[Check]:
     """The checks on a script's copies and files. Once training itself differs, they would only repeat that."""
     trained_alike = not any(check.divergence for check in checks) and case.baseline.steps == case.candidate.steps
-    if case.has_crashed or not (trained_alike and case.baseline.is_script and case.candidate.is_script):
+    if case.has_crashed or not trained_alike:
         return []
     weights = Weights(case, evidence)
     return list(filter(None, (check_copies(case, weights), check_saved_files(case, evidence, weights))))
@@ -87,15 +90,17 @@ def _probe_checks(case: Case, evidence: Evidence, loss: Check) -> list[Check]:
     if case.level == "approximate":
         checks.append(tensors.check_movement(evidence, case.settings.sqnr.updates))
         checks.append(tensors.check_parameters("final_weights", evidence, "final", "update"))
-        if evidence.comparison.rewound:
-            checks.append(tensors.check_parameters("tensor_updates", evidence, "update", "update"))
+        checks.append(tensors.check_parameters("tensor_updates", evidence, "update", "update"))
     else:
         checks.append(tensors.check_parameters("updates", evidence, "update", "update"))
-    checks += filter(None, [check_clip_limit(case.baseline, case.candidate)])
+    checks += filter(None, [check_optimizer_state(case, evidence), check_clip_limit(case.baseline, case.candidate)])
     diverged = any(check.divergence for check in checks)
     checks += restarts.check_restarts(case.baseline, case.candidate, diverged=diverged)
-    checks += check_script_state(case)
-    return [*checks, *_what_training_left(case, evidence, checks)]
+    if case.baseline.is_script and case.candidate.is_script:
+        checks += filter(None, [check_optimizer_settings(case), check_buffers(case)])
+        checks += _what_training_left(case, evidence, checks)
+        checks += filter(None, [check_schedule(case, evidence)])
+    return checks
 
 
 def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
@@ -112,29 +117,8 @@ def _compare(case: Case, evidence: Evidence | None) -> list[Check]:
     return [*checks, *filter(None, others), *check_dropout(*runs)]
 
 
-def _failed(case: Case, checks: list[Check]) -> Judgement | None:
-    if any(check.name == "weights" and check.details.get("rename") for check in checks):
-        return None  # tensors that were not matched explain any difference in the others
-    if divergences := [check.divergence for check in checks if check.divergence]:
-        first = restarts.first_cause(min(divergences, key=lambda divergence: divergence.order), checks)
-        if excuse := scripts.excuse(first, case.baseline, case.candidate):
-            return Judgement("error", excuse)
-        if unmatched := other_draws(first, case.baseline, case.candidate, checks):
-            return unmatched
-        found = explain(case, first, checks)
-        failed = Judgement(
-            "fail", found.reason, first_divergence=first, diagnosis=found.diagnosis, likely_causes=found.likely_causes
-        )
-        return dataclasses.replace(failed, unshared="batches") if replayed.may_help(case, first, checks) else failed
-    for check in checks:
-        if check.verdict == "fail":  # outside the steps of training
-            reason = f"The {check.name} check failed: {check.summary}."
-            return Judgement("fail", reason, diagnosis=check.findings or (check.summary,))
-    return None
-
-
-def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) -> str | None:
-    """Why a pair in which nothing failed still has no pass, if it has none."""
+def _lacks_evidence(case: Case, checks: list[Check], sensitivity: Sensitivity | None) -> str | None:
+    """Why the pair has no pass even if nothing fails, and whatever a follow-up shows."""
     settings = case.settings
     compared = [name for name in settings.require if name != "effect"]
     required = compared if case.has_script and compared else ["loss", *compared]
@@ -148,91 +132,101 @@ def _unearned(case: Case, checks: list[Check], sensitivity: Sensitivity | None) 
     for side, run in case.sides.items():
         if run.logged and len(run.losses) not in (run.steps, run.steps + len(run.skipped_before)):
             return f"The {side} logged {len(run.losses)} losses for {run.steps} steps."
-    if sensitivity is None:
-        needed = "gradients" in settings.require or settings.sensitivity
-        return "The gradient check could not be made: no gradient of the first step was seen." if needed else None
-    return None
-
-
-def _too_blunt(settings: Checks, checks: list[Check], sensitivity: Sensitivity | None) -> str | None:
-    """Why the pair has no pass unless a sharper follow-up gives it one, if that is so."""
-    for check in checks:
-        if check.too_blunt:
-            return f"No verdict: {check.summary}."
-    if sensitivity is None:
-        return None
-    if settings.sensitivity and sensitivity.worst_tensor > settings.sensitivity:
+    if sensitivity is None and ("gradients" in settings.require or settings.sensitivity):
+        return "The gradient check could not be made: no gradient of the first step was seen."
+    if sensitivity and settings.sensitivity and sensitivity.worst_tensor > settings.sensitivity:
         return f"The check is less sensitive than checks.sensitivity={settings.sensitivity:g}: {sensitivity.statement}."
-    if sensitivity.common_scale > _BLIND and "gradients" in settings.require:
-        return f"The gradient check could see almost nothing: {sensitivity.statement}."
-    return None
+    return scripts.ranks_idle(case.baseline, case.candidate, checks)
 
 
-def _agreed(case: Case, evidence: Evidence | None, checks: list[Check]) -> Judgement:
-    """The judgement of a pair in which nothing failed: a pass, with all that it does not show, or an error."""
-    sensitivity = find_sensitivity(evidence) if evidence else None
-    identical = evidence is not None and bit_identical(evidence.comparison)
-    unproven = unproven_keys(case.baseline, case.candidate, case.differences, checks)
-    if "effect" in case.settings.require:
-        checks = [*checks, effect.check_effect(case, unproven, identical)]
-    if evidence:
-        unproven += completeness.unobserved_tensors(evidence.comparison)
-        unproven += [name for check in checks for name in check.unproven]
-        unproven += restarts.steps_left_out(case.baseline, case.candidate)
-        unproven += replayed.unproven_by_replay(case.candidate)
-    problem = _unearned(case, checks, sensitivity) or scripts.ranks_idle(case.baseline, case.candidate, checks)
-    judgement = Judgement(
-        "error" if problem else "pass",
-        problem or "",
-        tuple(checks),
-        sensitivity=sensitivity,
-        unproven=tuple(unproven),
-        not_checked=effect.not_checked(checks),
-        bit_identical=identical,
-    )
-    if problem:
-        return judgement
-    if blunt := _too_blunt(case.settings, checks, sensitivity):
-        judgement = dataclasses.replace(judgement, verdict="error", reason=blunt)
-    else:
-        judgement = dataclasses.replace(judgement, reason=effect.reason_of_a_pass(judgement))
-    return with_obstacles(judgement, case, evidence) if evidence else judgement
+def _ruled_out(place: Place, evidence: Evidence | None, checks: list[Check]) -> float:
+    """The smallest relative error that this pair shows not to be at that place."""
+    name, step, _ = place
+    if curve := next((check.curve for check in checks if check.name == name), None):
+        # A thinned curve keeps the worst point of each stretch, so the points on either side bound this step's.
+        after = next((number for number, kept in enumerate(curve.steps) if kept >= step), len(curve.steps) - 1)
+        near = [after] if curve.steps[after] == step else [max(0, after - 1), after]
+        points = [(curve.baseline[number], curve.candidate[number], curve.tolerance[number]) for number in near]
+        return max(min(limit, 2 * abs(theirs - ours)) / max(abs(ours), 1e-30) for ours, theirs, limit in points)
+    found = evidence.ruled_out(place) if evidence else None
+    return math.inf if found is None else found
 
 
-def judge(case: Case) -> Judgement:
+def _notes(case: Case, evidence: Evidence | None, checks: list[Check]) -> Iterator[str]:
     runs = case.baseline, case.candidate
-    if gap := _incomplete(case) or split_by_hand(*runs):
-        return Judgement("error", gap)
-    proofs = [
-        check_feature(*runs),
-        *filter(None, [check_environments(*runs, allow_same=case.settings.allow_same_code)]),
-    ]
-    if obstacle := _obstacle(case, proofs):
-        return Judgement("error", obstacle, tuple(proofs))
-    evidence = gather_evidence(case) if all(run.probed_steps for run in runs) else None
-    checks = [*proofs, *_compare(case, evidence)]
-    if failure := _failed(case, checks):
-        judgement = dataclasses.replace(failure, checks=tuple(checks))
-        if evidence and judgement.verdict == "fail":
-            in_pipeline = stage_findings(case, evidence, judgement.first_divergence)
-            judgement = dataclasses.replace(judgement, diagnosis=(*judgement.diagnosis, *in_pipeline))
-            judgement = with_obstacles(judgement, case, evidence)
-    else:
-        judgement = _agreed(case, evidence, checks)
-    notes = [*scripts.notes(*runs), *restarts.alignment_notes(*runs), *zero.notes(*runs)]
+    yield from (*scripts.notes(*runs), *restarts.alignment_notes(*runs), *zero.notes(*runs))
     if any(run.lost_its_dropout for run in runs):
-        notes.append("twinrun turned the script's dropout off on both sides")
+        yield "twinrun turned the script's dropout off on both sides"
     if evidence and (tie := evidence.tie):
-        notes.append(
+        yield (
             f"{tie.router} broke a routing tie the other way at step {tie.step}; "
             "the limits allow for that from there on"
         )
-    return dataclasses.replace(judgement, notes=tuple(notes), maps=evidence.maps() if evidence else ())
+    yield from (note for check in checks for note in check.notes)
 
 
-def judge_without_noise(case: Case) -> Judgement | None:
-    """The pass of a pair that agrees too closely for any noise to matter; None if its verdict needs the noise runs."""
+def examine(case: Case) -> Trial:
+    runs = case.baseline, case.candidate
+    steps = min(run.steps for run in runs)
+    if gap := _incomplete(case) or split_by_hand(*runs):
+        return Trial(problem=gap, steps=steps)
+    if case.candidate.spec.traces_code:
+        return Trial(checks=(check_code(case),), steps=steps)
+    environments = check_environments(*runs, allow_same=case.settings.allow_same_code)
+    checks = [check_feature(*runs), *filter(None, [environments])]
+    if obstacle := _obstacle(case, checks):
+        return Trial(problem=obstacle, checks=tuple(checks), steps=steps)
+
+    evidence = gather_evidence(case) if all(run.probed_steps for run in runs) else None
+    checks = with_doubts(case, evidence, [*checks, *_compare(case, evidence)])
+    failures = Trial(checks=tuple(checks)).failures
+    first = failures[0].divergence if failures else None
+    identical = evidence is not None and bit_identical(evidence.comparison)
+    unproven = unproven_keys(*runs, case.differences, checks)
+    if "effect" in case.settings.require and not failures:
+        checks.append(check_effect(case, unproven, identical))
+    elif evidence and case.asks_for_switches and not failures:
+        checks += filter(None, [check_switches(case, evidence, unproven)])
+
+    sensitivity = find_sensitivity(evidence) if evidence else None
+    is_blind = sensitivity and sensitivity.common_scale > _BLIND and "gradients" in case.settings.require
+    trial = Trial(
+        checks=tuple(checks),
+        explanations={one.name: explain(case, evidence, one.divergence, checks) for one in failures if one.divergence},
+        problem=_lacks_evidence(case, checks, sensitivity) or "",
+        too_blunt=f"The gradient check could see almost nothing: {sensitivity.statement}."
+        if sensitivity and is_blind
+        else "",
+        ruled_out={place: _ruled_out(place, evidence, checks) for place in case.doubted},
+        steps=steps,
+        sensitivity=sensitivity,
+        notes=tuple(_notes(case, evidence, checks)),
+        unproven=tuple(unproven),
+        bit_identical=identical,
+    )
+    if evidence is None:
+        return trial
+    unproven += completeness.unobserved_tensors(evidence.comparison)
+    unproven += [name for check in checks for name in check.unproven]
+    unproven += [*restarts.steps_left_out(*runs), *replayed.unproven_by_replay(case.candidate)]
+    return dataclasses.replace(
+        trial,
+        unproven=tuple(unproven),
+        failing_steps=evidence.failing_steps(),
+        obstacles=frozenset() if failures and not first else find_obstacles(case, evidence, first),
+        maps=evidence.maps(),
+    )
+
+
+def examine_without_noise(case: Case) -> Trial | None:
+    """A pair that agrees too closely for any noise to matter; None if its verdict needs the noise runs."""
     if case.level == "approximate" or (case.level == "rounding" and case.precision != "fp32"):
         return None
-    judgement = judge(dataclasses.replace(case, samples=[], at_floor=True))
-    return judgement if judgement.verdict == "pass" else None
+    trial = examine(dataclasses.replace(case, samples=[], at_floor=True))
+    is_weak = trial.sensitivity is not None and trial.sensitivity.weak
+    return None if trial.failures or trial.problem or is_weak else trial
+
+
+def judge(case: Case) -> Judgement:
+    """The verdict of a pair that gets no follow-up."""
+    return decide([examine(case)])

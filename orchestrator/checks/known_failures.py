@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 
-from orchestrator.checks.verdict import COMPUTED, Check, Divergence
+from orchestrator.checks.finding import COMPUTED, Check, Divergence
 from orchestrator.config.schema import KnownFailure
 
 # A checkpoint holds the learning rate too, and the audit looks at the same file.

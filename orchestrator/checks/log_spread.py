@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.checks.diagnosis import pictures
-from orchestrator.checks.verdict import Check, Divergence, percent
+from orchestrator.checks.finding import Check, Divergence
+from orchestrator.wording import percent
 
 _USUAL = 3.0  # standard deviations, within which a candidate is plainly one of the baselines
 _WIDEST = 0.1  # a standard deviation, as a share of the loss, at which the baselines no longer agree themselves

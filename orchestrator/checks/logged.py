@@ -9,11 +9,11 @@ from pathlib import Path
 from orchestrator.checks import scripts
 from orchestrator.checks.case import Case
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Check
 from orchestrator.checks.numeric.noise import series_noise
 from orchestrator.checks.numeric.stage_ties import StageTies
 from orchestrator.checks.series import check_series
-from orchestrator.checks.verdict import Check, Quantity
-from orchestrator.config.schema import Tolerance
+from orchestrator.config.schema import Quantity, Tolerance
 from orchestrator.record.run import Run
 from orchestrator.record.trace import ModelTensors, read_step
 
@@ -40,9 +40,7 @@ def _check(
     rtol, atol = _TOLERANCES[case.precision if case.level == "rounding" else case.level][name]
     noise = None
     if asked == Tolerance() and case.level == "rounding":
-        noise = case.margin * series_noise(
-            case.samples, series, evidence.tie.step if evidence and evidence.tie else None
-        )
+        noise = case.margin * series_noise(case.samples, series, evidence.tie if evidence else None)
         if evidence and evidence.limits.drift is not None:
             noise[: evidence.comparison.steps] *= evidence.limits.drift[: len(noise)]
     finished = min(case.baseline.steps, case.candidate.steps) if case.has_crashed else None
@@ -115,7 +113,7 @@ def _check_backward_loss(case: Case, evidence: Evidence | None, factor: float = 
 def after_gradients(loss: Check, checks: list[Check]) -> Check:
     """A loss that is off by a count alone could have been mended later, so it is the gradients that first differ."""
     first = next((check.divergence for check in checks if check.name == "gradients"), None)
-    if first and loss.details.get("off_by_a_count"):
+    if first and "off_by_a_count" in loss.patterns:
         return dataclasses.replace(loss, divergence=first, findings=())
     return loss
 
@@ -130,5 +128,6 @@ def check_loss(case: Case, evidence: Evidence | None) -> Check:
     if not _gradients_share(factor, evidence):
         return scaled
     plain = _check_backward_loss(case, evidence)
-    off_by_a_count = not (scaled.divergence and scaled.divergence.step == 1)
-    return dataclasses.replace(plain, details=plain.details | {"off_by_a_count": off_by_a_count})
+    if scaled.divergence and scaled.divergence.step == 1:
+        return plain
+    return dataclasses.replace(plain, patterns=frozenset({"off_by_a_count"}))

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
+from orchestrator.checks.finding import Check, Explanation, Trial
 from orchestrator.checks.log_evidence import shortcomings
 from orchestrator.checks.log_spread import check_spread
 from orchestrator.checks.series import as_tensor, check_series
-from orchestrator.checks.verdict import Check, Judgement
+from orchestrator.checks.verdict import Judgement, decide
 from orchestrator.config.schema import Checks
 from orchestrator.logs.align import Unaligned, as_means, shared_steps, with_common_steps
 from orchestrator.logs.loss_log import Log, Series
@@ -127,14 +128,13 @@ def _repeated_baseline(baselines: Sequence[Log]) -> str | None:
     return None
 
 
-def _failure(logs: Sequence[Log], steps: list[int], compared: str, failed: list[Check]) -> Judgement:
-    first = min(failed, key=_agrees_until)
+def _failure(logs: Sequence[Log], steps: list[int], compared: str, first: Check) -> Explanation:
     if len(logs) > 2:
         reason = f"The candidate leaves the spread of {len(logs) - 1} baselines at {first.summary}."
     else:
         reason = f"Of {compared}, the logs first differ at {first.summary}."
     diagnosis = (*first.findings, *_shift_hint(logs, steps))
-    return Judgement("fail", reason, first_divergence=first.divergence, diagnosis=diagnosis)
+    return Explanation(reason, first.divergence, diagnosis)
 
 
 def _agreement(logs: Sequence[Log], compared: str, checks: list[Check]) -> str:
@@ -145,32 +145,38 @@ def _agreement(logs: Sequence[Log], compared: str, checks: list[Check]) -> str:
     return f"The losses agree on {compared}, but losses alone are weak evidence."
 
 
-def judge_logs(logs: Sequence[Log], settings: Checks, required: list[str]) -> Judgement:
-    """The last log is the candidate's. `required` holds the checks that the user asked for by name."""
+def _examine(logs: Sequence[Log], settings: Checks, required: list[str]) -> Trial:
     try:
         logs = with_common_steps(logs)
     except Unaligned as error:
-        return Judgement("error", f"No verdict: {error}.", notes=_what_was_read(logs))
+        return Trial(problem=f"No verdict: {error}.", notes=_what_was_read(logs))
     notes = _what_was_read(logs)
     if not (steps := shared_steps([log.loss for log in logs])):
-        return Judgement(
-            "error", f"The logs have no step in common: {' against '.join(map(_span, logs))}.", notes=notes
-        )
+        return Trial(problem=f"The logs have no step in common: {' against '.join(map(_span, logs))}.", notes=notes)
     if repeated := _repeated_baseline(logs[:-1]):
-        return Judgement("error", f"No verdict: {repeated}.", notes=notes)
+        return Trial(problem=f"No verdict: {repeated}.", notes=notes)
     compared = f"steps {steps[0]} to {steps[-1]}"
     if len(steps) <= steps[-1] - steps[0]:
         compared += f" ({len(steps):,} of them)"
     loss, how = _best_loss_check(logs, steps, settings)
     checks = [loss, *filter(None, [_norm_check(logs, settings)])]
     passed = {check.name for check in checks if check.verdict == "pass"}
-    problems = [check.summary for check in checks if check.verdict == "error"]
-    if failed := [check for check in checks if check.divergence]:
-        found = _failure(logs, steps, compared, failed)
-    elif problem := next(iter(problems), None) or next(shortcomings(logs, steps), None):
-        found = Judgement("error", f"No verdict: {problem}.")
-    elif missing := [name for name in required if name not in passed]:
-        found = Judgement("error", f"No verdict: the required check '{missing[0]}' cannot be made from these logs.")
-    else:
-        found = Judgement("pass", _agreement(logs, compared, checks))
-    return dataclasses.replace(found, checks=(*checks, _NO_GRADIENTS), notes=(*notes, *how))
+    failed = [check for check in checks if check.verdict == "fail"]
+    problem = next((check.summary for check in checks if check.verdict == "error"), None)
+    if not (failed or problem):
+        unmade = (
+            f"the required check '{name}' cannot be made from these logs" for name in required if name not in passed
+        )
+        problem = next(shortcomings(logs, steps), None) or next(unmade, None)
+    return Trial(
+        checks=(*checks, _NO_GRADIENTS),
+        explanations={check.name: _failure(logs, steps, compared, check) for check in failed},
+        problem=f"No verdict: {problem}." if problem else "",
+        agreement=_agreement(logs, compared, checks),
+        notes=(*notes, *how),
+    )
+
+
+def judge_logs(logs: Sequence[Log], settings: Checks, required: list[str]) -> Judgement:
+    """The last log is the candidate's. `required` holds the checks that the user asked for by name."""
+    return decide([_examine(logs, settings, required)])

@@ -1,18 +1,22 @@
 """Faults that exist only in low precision: a correct candidate is not much further from its fp32 twin than the
 baseline is from its own."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.diagnosis.explain import first_difference
 from orchestrator.checks.diagnosis.findings import first_in_backward
+from orchestrator.checks.finding import Check, Divergence, Explanation, Trial
 from orchestrator.checks.numeric.distance import Comparison, compare
 from orchestrator.checks.numeric.limits import zero_gradient
 from orchestrator.checks.numeric.noise import UNITS, pooled_noise
 from orchestrator.checks.tensors import failure, first_step
-from orchestrator.checks.verdict import Check, Divergence, Quantity, percent
+from orchestrator.config.schema import Quantity
 from orchestrator.record.run import Run
+from orchestrator.wording import percent
 
 _NAME = "low_precision"
 _STEPS = 4  # after which drift outweighs rounding, and a twin's weights may have been put back
@@ -99,3 +103,11 @@ def check_low_precision(case: Case, twin_baseline: Run, twin_candidate: Run) -> 
     if failures:
         return min(failures, key=lambda check: check.divergence.order if check.divergence else (0, 0))
     return Check(_NAME, "pass", f"the candidate is at most {_FURTHER:g} times as far from fp32 as the baseline is")
+
+
+def with_low_precision(trial: Trial, case: Case, twin_baseline: Run, twin_candidate: Run) -> Trial:
+    """The trial of a pair in low precision, with the check that its twin has made possible."""
+    check, explanations = check_low_precision(case, twin_baseline, twin_candidate), dict(trial.explanations)
+    if first := check.divergence:
+        explanations[_NAME] = Explanation(first_difference(first, check.findings[0]), first, check.findings)
+    return dataclasses.replace(trial, checks=(*trial.checks, check), explanations=explanations)

@@ -2,8 +2,8 @@
 
 import math
 
+from orchestrator.checks.finding import Check, Divergence
 from orchestrator.checks.numeric.stage_ties import squares_without_copies
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.config.schema import Bounds
 from orchestrator.record.run import Run
 from orchestrator.record.trace import ModelTensors, read_step

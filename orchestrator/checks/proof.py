@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.checks.verdict import Check
+from orchestrator.checks.finding import Check
 from orchestrator.config.options import all_options
 from orchestrator.config.options.option import NOT_SEEN, ByCheck, ByContrast, Claim, EachRank, Option
 from orchestrator.plan.differences import declaration

@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator
 
 from orchestrator.checks.batches import global_rows
-from orchestrator.checks.case import Case
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Check, Divergence
 from orchestrator.checks.tensors import failure
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.own_rows import AT_MODEL, OwnRows
 from orchestrator.record.run import Run
 
@@ -63,12 +62,6 @@ def _faults(ours: Rounds, theirs: Rounds, step_rows: int) -> Iterator[tuple[int,
     expected, found = (shared - len(set(rows[:shared])) for rows in (baseline, candidate))
     if found - expected > _SIGMAS * math.sqrt(found + expected):
         yield 1, f"of {shared} rows, the candidate has read {found} before, and the baseline {expected}"
-
-
-def may_help(case: Case, first: Divergence, checks: list[Check]) -> bool:
-    """Whether the baseline's batches would let the rest of this failing pair be compared."""
-    as_many_rows = any(check.name == "batch" and check.details.get("same_total") for check in checks)
-    return first.quantity == "batch" and as_many_rows and case.candidate.spec.batches is None
 
 
 def not_replayed(candidate: Run) -> str | None:

@@ -6,9 +6,10 @@ import torch
 
 from orchestrator.checks.diagnosis.findings import NOUNS, first_in_backward
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Check, Divergence
 from orchestrator.checks.numeric.limits import resolution
 from orchestrator.checks.tensors import failure, first_step
-from orchestrator.checks.verdict import Check, Divergence, Quantity
+from orchestrator.config.schema import Quantity
 
 _QUANTITIES: tuple[Quantity, ...] = ("weights", "gradient", "clipping", "update")
 _NOUNS = NOUNS | {"weights": "initial value", "update": "updated value"}

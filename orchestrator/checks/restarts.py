@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from orchestrator.checks.finding import Check, Divergence, Pattern
 from orchestrator.checks.numeric.limits import RESOLUTION
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record import files
 from orchestrator.record.observed import Reload, StateChange
 from orchestrator.record.run import Run
@@ -45,7 +45,8 @@ def _check_reload(reload: Reload) -> Check:
             count = f"{change.count} of {reload.tensors} tensors"
             finding = f"the loaded {what} of {change.tensor} is not the one saved at step {step} ({count} differ)"
         divergence = Divergence(step + 1, "checkpoint", None if change.empty else change.tensor)
-        return Check("checkpoint", "fail", finding, {"state": change.key}, divergence, (finding,))
+        patterns: frozenset[Pattern] = frozenset({"other_weights"} if change.key == "weights" else ())
+        return Check("checkpoint", "fail", finding, {"state": change.key}, divergence, (finding,), patterns=patterns)
     return Check("checkpoint", "pass", f"{', '.join(reload.keys)} of {reload.tensors} tensors came back bit for bit")
 
 
@@ -65,12 +66,11 @@ def _check_reloads(run: Run, other: Run, *, diverged: bool) -> Iterator[Check]:
     """What both sides change is a part of their method, as a second stage's new optimizer is. Some optimizers save
     other weights than they train, so those count only where the runs then differ."""
     shared = {(reload.step, change.key) for reload in _reloads(other) for change in reload.changes}
-    weights_count = diverged and not run.spec.rewind
     for reload in _reloads(run):
         counted = [
             change
             for change in reload.changes
-            if (reload.step, change.key) not in shared and (weights_count or change.key != "weights")
+            if (reload.step, change.key) not in shared and (diverged or change.key != "weights")
         ]
         if counted or (reload.tensors and not reload.changes):
             yield _check_reload(dataclasses.replace(reload, changes=counted))
@@ -100,7 +100,7 @@ def check_restarts(baseline: Run, candidate: Run, *, diverged: bool = False) -> 
 def first_cause(first: Divergence, checks: list[Check]) -> Divergence:
     """The first difference, or the load that explains it: wrong weights show in the update of the step before."""
     for check in checks:
-        loaded = check.divergence if check.details.get("state") == "weights" else None
+        loaded = check.divergence if "other_weights" in check.patterns else None
         if loaded and (first.step + 1, first.quantity) == (loaded.step, "update"):
             return loaded
     return first

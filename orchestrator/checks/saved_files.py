@@ -1,60 +1,85 @@
-"""The check on the files that both sides of a script leave in `{output_dir}`.
+"""The check on the files that both sides of a script save.
 
-A weight that differs fails. So does an optimizer's state, where the sides split their batches alike. Anything else
-may rightly depend on a rank's own rows, so a difference in it is listed as unproven.
+Weights and an optimizer's state must have the same keys and values on both sides. So must anything else, where the
+sides split their rows alike. Where they do not, a tensor or a metric may rightly be one rank's own, which is a note,
+unless the metric is off by just a count of ranks or micro-batches.
 """
 
 import dataclasses
+import posixpath
 import re
 import statistics
 from collections.abc import Iterator
 
+from orchestrator.checks.buffers import changed_buffers, split_alike
 from orchestrator.checks.case import Case
+from orchestrator.checks.diagnosis.patterns import counts_matching
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Check
 from orchestrator.checks.numeric.derived import Weights, distance, length
 from orchestrator.checks.restarts import has_resumed
-from orchestrator.checks.script_state import changed_buffers, split_alike
-from orchestrator.checks.verdict import Check, percent
 from orchestrator.record import files
 from orchestrator.record.holdings import Holding, read_holdings
 from orchestrator.record.run import Run
-from orchestrator.wording import plural, some
+from orchestrator.wording import percent, plural, some
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OPTIMIZER_STATE = re.compile(r"\bstate\.")
+# A JSON file holds what was measured of the model, beside what the run cost and how it was set.
 _COSTS = re.compile(r"time|sec|mem|flos|flops|speed|throughput|elapsed|duration|mfu", re.IGNORECASE)
+_METRICS = re.compile(r"loss|acc(?!um)|ppl|perplex|err|score|f1|bleu|rouge|auc|mse|mae|reward|metric", re.IGNORECASE)
+_SETTINGS = re.compile(r"(scal|weight|coef|factor|frac|ratio|interval|every|step|size|epoch|prob)\w*$", re.IGNORECASE)
 _STATE_MARGIN = 4.0  # beyond the gradients' own, since an optimizer's moments gather many steps' errors
 _FAINT = 1e-3
 
 
-def _plain_names(holding: Holding, rename: dict[str, str]) -> Holding:
-    """With its tensors named as the probe names them, unless two would then share a name."""
-    names = {key: f".{_WRAPPERS.sub('', key)}." for key in holding.tensors}
-    for old, new in rename.items():
-        names = {key: name.replace(f".{old}.", f".{new}." if new else ".") for key, name in names.items()}
-    if len(set(names.values())) < len(names):
-        return holding
-    tensors = {names[key][1:-1]: tensor for key, tensor in holding.tensors.items()}
-    return dataclasses.replace(
-        holding, tensors=tensors, sketches=dict(zip(tensors, holding.sketches.values(), strict=True))
-    )
-
-
 def _saved(run: Run) -> dict[str, Holding]:
-    holdings = read_holdings(run.folder / files.SAVED_FILES)
-    return {holding.name: _plain_names(holding, run.spec.side.recipe.rename) for holding in holdings}
+    """By file. Its tensors are renamed as the probe's are, unless two would then share a name."""
+    found = {}
+    for holding in read_holdings(run.folder / files.SAVED_FILES):
+        # Up to version 2 of the record, a wrapper's prefix was no part of a key.
+        names = {key: f".{_WRAPPERS.sub('', key) if run.format_version < 3 else key}." for key in holding.tensors}
+        for old, new in run.spec.side.recipe.rename.items():
+            names = {key: name.replace(f".{old}.", f".{new}." if new else ".") for key, name in names.items()}
+        if len(set(names.values())) == len(names):
+            tensors = {names[key][1:-1]: tensor for key, tensor in holding.tensors.items()}
+            sketches = dict(zip(tensors, holding.sketches.values(), strict=True))
+            holding = dataclasses.replace(holding, tensors=tensors, sketches=sketches)
+        found[holding.name] = holding
+    return found
+
+
+def _is_measured(key: str, values: tuple[float, float], case: Case) -> bool:
+    """Whether this number is a metric. A setting is round, or is named as one, or was given to the script."""
+    given = " ".join(word for run in case.sides.values() for word in (*run.spec.args, *run.spec.side.env.values()))
+    typed = {float(number) for number in re.findall(r"\d*\.?\d+(?:e-?\d+)?", given)}
+    is_round = all(float(f"{value:.6g}") == value for value in values)
+    if _COSTS.search(key) or _SETTINGS.search(key) or any(abs(value) in typed and value % 1 for value in values):
+        return False
+    return bool(_METRICS.search(key)) or not is_round
+
+
+def _is_sharded(run: Run) -> bool:
+    seen = run.first_rank
+    return bool(seen.fsdp_version or seen.zero or seen.pipeline or seen.tp > 1 or seen.ep > 1)
 
 
 class _Comparer:
     def __init__(self, case: Case, evidence: Evidence, weights: Weights) -> None:
         self._case, self._weights = case, weights
+        self.ours, self.theirs = _saved(case.baseline), _saved(case.candidate)
         self._again = [_saved(sample.run) for sample in case.samples if sample.kind != "ties"]
         self._drift = 1.0 if evidence.limits.drift is None else float(evidence.limits.drift.max())
         self._same_split = split_alike(case) and case.level != "approximate"
         buffers = [name for run in case.sides.values() for name in changed_buffers(run)]
         self._own_to_a_rank = () if self._same_split else tuple(f".{name}" for name in buffers)
+        models = evidence.comparison.ours, evidence.comparison.theirs
+        self._parameters = tuple(f".{name}" for model in models for name in model.parameters)
+        self._tied = tuple(f".{name}" for model in models for pair in model.aliases.items() for name in pair)
         self.compared = 0
         self.findings: list[str] = []
         self.unproven: list[str] = []
+        self.notes: list[str] = []
 
     def _repeats(self, name: str) -> Iterator[Holding]:
         return (saved[name] for saved in self._again if name in saved)
@@ -68,6 +93,12 @@ class _Comparer:
         noise = _STATE_MARGIN * self._case.margin * self._drift * self._noise(ours, key)
         return noise + min(1e4 * self._case.unit, 0.25) * length(ours.sketches[key]) + _FAINT * typical
 
+    def _is_weight(self, holding: Holding, key: str) -> bool:
+        tensor = holding.tensors[key]
+        looks_like_one = self._weights.has_shape(tensor) and self._weights.resemble([(tensor, holding.sketches[key])])
+        is_named_so = f".{_WRAPPERS.sub('', key)}".endswith(self._parameters)
+        return (looks_like_one or is_named_so) and not f".{key}".endswith(self._own_to_a_rank)
+
     def _compare_tensors(self, ours: Holding, theirs: Holding, keys: list[str]) -> None:
         lengths: dict[str, list[float]] = {}
         for key, sketch in ours.sketches.items():
@@ -79,38 +110,99 @@ class _Comparer:
             limit = self._weights.limit(tensor, theirs.tensors[key], size, self._noise(ours, key))
             if error <= limit:
                 continue
-            is_judged = self._weights.has_shape(tensor) and not f".{key}".endswith(self._own_to_a_rank)
-            if not (is_judged and any(self._weights.resemble([(tensor, sketch)]) for sketch in sketches)):
+            is_judged = self._is_weight(ours, key) or self._is_weight(theirs, key)
+            if not is_judged:
                 limit = self._state_limit(ours, key, statistics.median(lengths[key.rpartition(".")[2]]))
                 # An optimizer numbers its tensors, and the sides may give them to it in another order.
+                is_state = bool(_OPTIMIZER_STATE.search(key)) and self._weights.has_shape(tensor)
                 alike = (theirs.sketches[other] for other, found in theirs.tensors.items() if found == tensor)
-                if error <= limit or (
-                    re.search(r"\bstate\.\d", key) and any(distance(sketches[0], one) <= limit for one in alike)
-                ):
+                if error <= limit or (is_state and any(distance(sketches[0], one) <= limit for one in alike)):
                     continue
-                is_judged = is_judged and self._same_split
+                is_judged = self._same_split or (is_state and self._case.level != "approximate")
             if is_judged:
-                wrong.append(
-                    f"{key} in {ours.name} is off by {percent(error / size)}, where {percent(limit / size)} is allowed"
-                )
+                allowed = f"{percent(error / size)}, where {percent(limit / size)} is allowed"
+                wrong.append(f"{key} in {ours.name} is off by {allowed}")
             else:
                 differing.append(key)
         self.compared += len(keys) - len(differing)
         self.findings += [f"the saved tensor {first} ({len(wrong)} of {len(keys)} differ)" for first in wrong[:1]]
-        self.unproven += [f"{some(differing)} in {ours.name} (not the same on both sides)"] if differing else []
+        if differing:
+            self.notes.append(f"the sides save other values for {some(differing)} in {ours.name}, {self._why_not()}")
+
+    def _why_not(self) -> str:
+        if self._case.level == "approximate":
+            return "as runs that are meant to differ may"
+        return "which may rightly depend on how the rows are split"
 
     def _compare_numbers(self, ours: Holding, theirs: Holding) -> None:
-        differing = []
-        for key in ours.numbers.keys() & theirs.numbers.keys() if self._case.level != "approximate" else ():
-            value = ours.numbers[key]
+        specs, differing = (self._case.baseline.spec, self._case.candidate.spec), []
+        for key in sorted(ours.numbers.keys() & theirs.numbers.keys()):
+            value, other = values = ours.numbers[key], theirs.numbers[key]
             noise = max((abs(again.numbers.get(key, value) - value) for again in self._repeats(ours.name)), default=0.0)
             limit = self._case.margin * noise + min(1e4 * self._case.unit, 0.05) * abs(value)
-            if abs(theirs.numbers[key] - value) > limit and not _COSTS.search(key):
-                differing.append(key)
-        if differing:
-            first = min(differing)
-            values = f"{theirs.numbers[first]:.4g} against the baseline's {ours.numbers[first]:.4g}"
-            self.unproven.append(f"{some(sorted(differing))} in {ours.name} ({values})")
+            if abs(other - value) <= limit or not _is_measured(key, values, self._case):
+                continue
+            words = f"{key} in {ours.name} is {other:.4g} against the baseline's {value:.4g}"
+            if counts := counts_matching(other / value, *specs) if value else []:
+                self.findings.append(f"{words}: {other / value:.3f} times as much, which is {' or '.join(counts)}")
+            elif self._same_split:
+                self.findings.append(words)
+            else:
+                differing.append(words)
+        self.notes += [f"{first}, {self._why_not()}" for first in differing[:1]]
+
+    def _alone(self, own: dict[str, Holding], other: dict[str, Holding]) -> list[str]:
+        return [name for name, holding in own.items() if name not in other and (holding.tensors or holding.unreadable)]
+
+    def _compare_keys(self, ours: Holding, theirs: Holding, matched: list[str]) -> None:
+        lost, extra = ([key for key in side.tensors if key not in matched] for side in (ours, theirs))
+        if not (lost or extra):
+            return
+        plain = [sorted(_WRAPPERS.sub("", key) for key in keys) for keys in (lost, extra)]
+        if plain[0] == plain[1] and set(lost).isdisjoint(extra):
+            found = {
+                key: next(one for one in lost if _WRAPPERS.sub("", one) == _WRAPPERS.sub("", key)) for key in extra[:1]
+            }
+            self.findings += [
+                f"{plural(len(extra), 'key')} of {ours.name} differ in a wrapper's prefix: the candidate has {key} for "
+                f"the baseline's {theirs_key}, so a model that loads one file cannot load the other"
+                for key, theirs_key in found.items()
+            ]
+            return
+
+        # A library may save a tied weight under one of its names, and a side may spread its tensors over more files.
+        lost, extra = ([key for key in keys if not f".{key}".endswith(self._tied)] for keys in (lost, extra))
+        others = (*self._alone(self.ours, self.theirs), *self._alone(self.theirs, self.ours))
+        is_spread = any(_is_sharded(run) for run in self._case.sides.values()) and any(
+            posixpath.splitext(name)[1] == posixpath.splitext(ours.name)[1]
+            and posixpath.dirname(name) == posixpath.dirname(ours.name)
+            for name in others
+        )
+        ranks = [run.first_rank for run in self._case.sides.values()]
+        same_state = ranks[0].optimizers == ranks[1].optimizers and not any(map(_is_sharded, self._case.sides.values()))
+        reordered = sorted(ours.tensors[key].shape for key in lost) == sorted(
+            theirs.tensors[key].shape for key in extra
+        )
+
+        def must_match(holding: Holding, key: str) -> bool:
+            if self._is_weight(holding, key):
+                return not is_spread
+            if _OPTIMIZER_STATE.search(key):
+                return holding is ours and same_state and not reordered
+            return holding is ours and self._same_split
+
+        for side, holding, other, keys in (("baseline", ours, theirs, lost), ("candidate", theirs, ours, extra)):
+            if wrong := [key for key in keys if must_match(holding, key)]:
+                if wrong[0] in other.tensors:
+                    shapes = f"{theirs.tensors[wrong[0]].shape} against the baseline's {ours.tensors[wrong[0]].shape}"
+                    self.findings.append(f"{wrong[0]} in {ours.name} has the shape {shapes}")
+                else:
+                    self.findings.append(f"only the {side}'s {ours.name} has {some(wrong)}")
+                return
+        if lost:
+            self.unproven.append(f"{some(lost)} in {ours.name} (the sides lay it out differently)")
+        elif extra:
+            self.notes.append(f"only the candidate's {ours.name} has {some(extra)}")
 
     def compare(self, ours: Holding, theirs: Holding) -> None:
         if ours.unreadable or theirs.unreadable:
@@ -119,35 +211,40 @@ class _Comparer:
         shapes = [{key: tensor.shape for key, tensor in side.tensors.items()} for side in (ours, theirs)]
         matched = [key for key, shape in shapes[0].items() if shapes[1].get(key) == shape]
         self._compare_tensors(ours, theirs, matched)
-        if unmatched := sorted((shapes[0].keys() | shapes[1].keys()) - set(matched)):
-            self.unproven.append(f"{some(unmatched)} in {ours.name} (no match in name and shape)")
+        self._compare_keys(ours, theirs, matched)
         self._compare_numbers(ours, theirs)
 
-
-def _saved_by_one(side: str, run: Run, own: dict[str, Holding], other: dict[str, Holding]) -> Iterator[str]:
-    """What a side saves in order to resume is for the check of its checkpoint."""
-    alone = [name for name, holding in own.items() if name not in other and (holding.tensors or holding.unreadable)]
-    if alone and not has_resumed(run):
-        yield f"{some(alone)} (saved only by the {side})"
+    def compare_lone_files(self) -> None:
+        """What a side saves in order to resume is for the check of its checkpoint."""
+        ours = [] if has_resumed(self._case.baseline) else self._alone(self.ours, self.theirs)
+        theirs = self._alone(self.theirs, self.ours)
+        weights = [
+            name for name in ours if any(self._is_weight(self.ours[name], key) for key in self.ours[name].tensors)
+        ]
+        if weights and not theirs and not _is_sharded(self._case.baseline):
+            self.findings.append(f"only the baseline saves its weights in {some(weights)}")
+        elif ours and theirs:  # which may be the same tensors under another name or in another format
+            self.unproven.append(f"{some(ours)} (the candidate saves {some(theirs)} instead)")
+        elif ours or (theirs and not has_resumed(self._case.candidate)):
+            self.notes.append(f"only the {'baseline' if ours else 'candidate'} saves {some(ours or theirs)}")
 
 
 def check_saved_files(case: Case, evidence: Evidence, weights: Weights) -> Check | None:
-    ours, theirs = _saved(case.baseline), _saved(case.candidate)
-    if not (ours or theirs):
-        return None
-    comparer, shared = _Comparer(case, evidence, weights), [name for name in ours if name in theirs]
+    comparer = _Comparer(case, evidence, weights)
+    shared = [name for name in comparer.ours if name in comparer.theirs]
     for name in shared:
-        comparer.compare(ours[name], theirs[name])
+        comparer.compare(comparer.ours[name], comparer.theirs[name])
+    comparer.compare_lone_files()
     if findings := comparer.findings:
         advice = "training agrees, so look at what the script does between a step and saving"
         return Check("saved_files", "fail", findings[0], findings=(*findings[:3], advice))
-    unproven = comparer.unproven[:3]
+
+    unproven, notes = comparer.unproven[:3], tuple(comparer.notes[:3])
     unproven += [f"parts of {plural(len(comparer.unproven) - 3, 'more saved file')}"] if comparer.unproven[3:] else []
-    unproven += _saved_by_one("baseline", case.baseline, ours, theirs)
-    unproven += _saved_by_one("candidate", case.candidate, theirs, ours)
     if comparer.compared:
-        where = some([name for name in shared if ours[name].tensors])
-        return Check(
-            "saved_files", "pass", f"{plural(comparer.compared, 'tensor')} agree, in {where}", unproven=tuple(unproven)
-        )
-    return Check("saved_files", "not_checked", unproven[0], unproven=tuple(unproven)) if unproven else None
+        where = some([name for name in shared if comparer.ours[name].tensors])
+        summary = f"{plural(comparer.compared, 'tensor')} agree, in {where}"
+        return Check("saved_files", "pass", summary, unproven=tuple(unproven), notes=notes)
+    if unproven or notes:
+        return Check("saved_files", "not_checked", (*unproven, *notes)[0], unproven=tuple(unproven), notes=notes)
+    return None

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from orchestrator.checks.finding import Check
 from orchestrator.checks.numeric.distance import Comparison
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.observed import UNNAMED_CHECKPOINT, CheckpointFacts, Observed
 from orchestrator.record.run import Run
 from orchestrator.record.stages import computes_loss
@@ -53,22 +53,11 @@ def incomparable(baseline: Run, candidate: Run, level: str) -> str | None:
 
 
 def batches_have_one_size(checks: list[Check]) -> bool:
-    return any(check.name == "batch" and check.details.get("same_size") for check in checks)
+    return any("as_many_distinct_rows" in check.patterns for check in checks)
 
 
 def outputs_were_seen(checks: list[Check]) -> bool:
     return any(check.name == "outputs" and check.verdict != "not_checked" for check in checks)
-
-
-def excuse(first: Divergence, baseline: Run, candidate: Run) -> str | None:
-    """Why this difference would be there even if the feature were right."""
-    skipped = [[step for step in run.skipped_before if step <= first.step] for run in (baseline, candidate)]
-    if skipped[0] != skipped[1]:
-        return (
-            f"The gradient scaler skipped {len(skipped[0])} of the baseline's batches and {len(skipped[1])} of the "
-            f"candidate's by step {first.step}, so the runs cannot be compared. Start it from a lower scale."
-        )
-    return None
 
 
 def _kernel_notes(ours: Observed, theirs: Observed) -> Iterator[str]:

@@ -6,9 +6,9 @@ import itertools
 import torch
 
 from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Sensitivity
 from orchestrator.checks.numeric.limits import fitted_scale, resolution, zero_gradient
-from orchestrator.checks.verdict import Sensitivity, percent
-from orchestrator.wording import describe_steps
+from orchestrator.wording import describe_steps, percent
 
 _SKETCH_ERROR = 1.15  # five standard deviations of a sketch's estimate
 WEAK = 0.01
@@ -16,14 +16,15 @@ _DENSE_PART = 0.85  # of an error's length, what is left at the least without it
 _STORED = 4.0  # resolutions, which cover the rounding of a weight in fp32
 
 
-def _limit(evidence: Evidence, quantity: str) -> torch.Tensor:
-    """The limit that an error would have met. One above the floor would have brought noise runs, which widen it."""
-    return (evidence.limits.estimate or evidence.limits.error)[quantity]
+def _margin(evidence: Evidence, quantity: str) -> torch.Tensor:
+    """What an error could add unnoticed to the difference that was seen. At the floor, only that is stated."""
+    limit = evidence.limits.error[quantity]
+    return resolution(evidence.comparison[quantity]) if evidence.limits.at_floor else limit
 
 
 def caught_errors(evidence: Evidence) -> torch.Tensor:
     """By step and tensor, the relative error in a gradient that could not have passed; NaN where none is judged."""
-    gradient, limit = evidence.comparison["gradient"], _limit(evidence, "gradient")
+    gradient, limit = evidence.comparison["gradient"], _margin(evidence, "gradient")
     judged = gradient.compared & (gradient.norm > 0) & limit.isfinite() & ~zero_gradient(evidence.comparison)
     # An error could hide behind the difference that is already there.
     return (_SKETCH_ERROR * (limit + gradient.error) / gradient.norm).where(judged, torch.nan)
@@ -31,22 +32,12 @@ def caught_errors(evidence: Evidence) -> torch.Tensor:
 
 def _caught_in_updates(evidence: Evidence) -> torch.Tensor:
     """The same for updates, beyond what storing the weights rounds away."""
-    update, limit = evidence.comparison["update"], _limit(evidence, "update")
+    update, limit = evidence.comparison["update"], _margin(evidence, "update")
     judged = (
         update.compared & (update.norm > resolution(update)) & limit.isfinite() & ~zero_gradient(evidence.comparison)
     )
     caught = _SKETCH_ERROR * (limit + update.dense_error) / _DENSE_PART - _STORED * resolution(update)
     return (caught.clamp(min=0) / update.norm).where(judged, torch.nan)
-
-
-def unjudged_steps(evidence: Evidence) -> torch.Tensor:
-    """By step, whether a tensor has no limit there though it has one elsewhere, or could have had."""
-    has_gradient, found = ~zero_gradient(evidence.comparison), []
-    for quantity in ("gradient", "clipping", "update"):
-        distance, limit = evidence.comparison[quantity], evidence.limits.error[quantity]
-        is_judged = quantity != "update" or bool(limit.isfinite().any())
-        found.append((distance.compared & has_gradient & ~limit.isfinite()).any(1) & is_judged)
-    return torch.stack(found).any(0)
 
 
 def blindness(evidence: Evidence) -> torch.Tensor:
@@ -55,7 +46,7 @@ def blindness(evidence: Evidence) -> torch.Tensor:
         return torch.zeros(evidence.comparison.steps)
     gradients = caught_errors(evidence).nan_to_num(0.0).amax(1)
     updates = _caught_in_updates(evidence).nanmedian(1).values.nan_to_num(0.0)
-    return torch.maximum(gradients, updates).where(~unjudged_steps(evidence), torch.inf)
+    return torch.maximum(gradients, updates)
 
 
 def _ranges(chosen: torch.Tensor) -> tuple[tuple[int, int], ...]:
@@ -67,20 +58,20 @@ def _ranges(chosen: torch.Tensor) -> tuple[tuple[int, int], ...]:
     return tuple(ranges)
 
 
-def _statement(found: Sensitivity, evidence: Evidence) -> str:
-    unjudged = _ranges(unjudged_steps(evidence))
-    when = f"at any step but {describe_steps(unjudged).partition(' ')[2]}" if unjudged else "at any step"
-    parts = [f"a gradient error above {percent(found.all_steps)} in any tensor would have been caught {when}"]
+def _statement(found: Sensitivity) -> str:
+    gradient = percent(found.all_steps)
+    update = percent(found.worst_update) if found.worst_update else "the rounding of the weights"
+    if found.estimated:  # with no noise runs, all that is known is how close the runs are
+        updates = f", and no update by more than {update}" if found.worst_update is not None else ""
+        return f"no gradient differs by more than {gradient} at any step{updates}"
+    parts = [f"a gradient error above {gradient} in any tensor would have been caught at any step"]
     if found.worst_update is not None:
-        size = percent(found.worst_update) if found.worst_update else "the rounding of the weights"
-        parts[0] += f", and so would an update error above {size}"
+        parts[0] += f", and so would an update error above {update}"
     if found.worst_tensor > WEAK:
         median, scale = percent(found.median_tensor), percent(found.common_scale)
         parts.append(f"at step 1, so would {median} in the median gradient, or {scale} in a factor on all of them")
     if found.weak:
         parts.append(f"the check is weak at {describe_steps(found.weak_steps)}")
-    if found.estimated:
-        parts.append("these are estimates, since the runs agree so closely that no noise run was needed")
     return "; ".join(parts)
 
 
@@ -110,6 +101,6 @@ def find_sensitivity(evidence: Evidence) -> Sensitivity | None:
         weak_steps=weak_steps,
         worst_update=float(updates.nan_to_num(0.0).max()) if has_updates else None,
         median_update=float(updates.nanmedian(1).values.nan_to_num(0.0).max()) if has_updates else None,
-        estimated=limits.estimate is not None,
+        estimated=limits.at_floor,
     )
-    return dataclasses.replace(found, statement=_statement(found, evidence))
+    return dataclasses.replace(found, statement=_statement(found))

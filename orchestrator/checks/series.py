@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.checks.diagnosis import pictures
-from orchestrator.checks.verdict import Check, Divergence, Quantity
+from orchestrator.checks.finding import Check, Divergence
+from orchestrator.config.schema import Quantity
 
 USUAL_TOLERANCE = 0.02
 
@@ -99,9 +100,9 @@ def _judge(
     details = {"rtol": rtol, "atol": last_atol, "max_difference": largest, "within_2_percent": usual}
 
     def failure(index: int, finding: str) -> Check:
-        return Check(
-            name, "fail", f"step {steps[index]}: {finding}", details, Divergence(steps[index], name), (finding,)
-        )
+        error = float((candidate[index] / baseline[index] - 1).abs()) if index < sound else None
+        first = Divergence(steps[index], name)
+        return Check(name, "fail", f"step {steps[index]}: {finding}", details, first, (finding,), error=error)
 
     if not _are_close(ours, theirs, rtol, atol):
         index = int((~torch.isclose(theirs, ours, rtol=rtol, atol=atol)).nonzero()[0])

@@ -11,9 +11,10 @@ from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.diagnosis.findings import NOUNS, first_in_backward, tensor_findings
 from orchestrator.checks.diagnosis.weight_types import other_types
 from orchestrator.checks.evidence import Evidence, decibels
+from orchestrator.checks.finding import Check, Divergence, Pattern
 from orchestrator.checks.numeric.limits import fitted_scale
 from orchestrator.checks.renames import suggest_rename
-from orchestrator.checks.verdict import Check, Divergence, Quantity
+from orchestrator.config.schema import Quantity
 
 
 def first_step(over: torch.Tensor) -> int | None:
@@ -81,7 +82,8 @@ def check_weights(evidence: Evidence) -> Check:
             f"{len(unmatched)} trainable tensors have no match of the same name and shape on the other side, such as "
             f'{unmatched[0]}. If only names differ, map them: "candidate.recipe.rename={{{pairs}}}"'
         )
-        return Check("weights", "error", summary, {"unmatched": unmatched, "rename": rename})
+        renamed: frozenset[Pattern] = frozenset({"other_names"} if rename else ())
+        return Check("weights", "error", summary, {"unmatched": unmatched, "rename": rename}, patterns=renamed)
     agreed = success("weights", evidence, "weights")
     if types := other_types(ours, theirs):
         return dataclasses.replace(
@@ -109,7 +111,7 @@ def check_parameters(name: str, evidence: Evidence, quantity: str, reported_as: 
     tensor = distance.names[column]
     module = tensor.rpartition(".")[0] if quantity == "gradient" else None
     number = evidence.comparison.steps if quantity == "final" else step + 1
-    return failure(name, Divergence(number, reported_as, tensor, module), findings)
+    return evidence.sized(failure(name, Divergence(number, reported_as, tensor, module), findings))
 
 
 def check_learning_rate(evidence: Evidence) -> Check:

@@ -1,94 +1,35 @@
-"""What the checks answer with."""
+"""The one place where a pass, a fail or an error is made.
 
+A failure is withdrawn only by a follow-up that ran, that passed, that removed what could explain the failure, and that
+could have seen the same error at the same step. It then stays in the result. Any other doubt can turn a `fail` into an
+`error`, and never into a `pass`.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Literal
 
-from orchestrator.config.schema import Quantity
+from orchestrator.checks.finding import CHANCE, Check, Divergence, ErrorMap, Explanation, Sensitivity, Trial
+from orchestrator.wording import describe_controls, plural
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
-Obstacle = Literal["precision", "drift", "kinks"]
-# The checks of what training computes from all that came before. Any other is of a setting, an input or a promise.
-COMPUTED = frozenset(
-    {
-        "outputs",
-        "loss",
-        "gradients",
-        "clipping",
-        "grad_norm",
-        "updates",
-        "tensor_updates",
-        "final_weights",
-        "buffers",
-        "copies",
-        "saved_files",
-        "low_precision",
-    }
-)
-CAUSAL_ORDER: tuple[Quantity, ...] = get_args(Quantity)
+
+# The doubts that each control removes. The others withdraw nothing: a twin also lacks any fault of low precision.
+_REMOVES = {"rewind": CHANCE, "dropout_off": frozenset({"draws"})}
+_DESPITE = {
+    "drift": "The runs drift apart",
+    "kink": "The runs part at a kink",
+    "rounding": "The runs part where a rounding tipped",
+    "draws": "The sides draw other dropout masks",
+}
 
 
 @dataclass(frozen=True)
-class Divergence:
-    step: int
-    quantity: Quantity
-    tensor: str | None = None
-    module: str | None = None
-
-    @property
-    def order(self) -> tuple[int, int]:
-        return self.step, CAUSAL_ORDER.index(self.quantity)
-
-
-@dataclass(frozen=True)
-class Curve:
-    """Two logged series, thinned out for a plot."""
-
-    steps: list[int]
-    baseline: list[float]
-    candidate: list[float]
-    tolerance: list[float]
-    factor: float = 1.0  # by which the candidate's values have been multiplied
-
-
-@dataclass(frozen=True)
-class ErrorMap:
-    """Error against its limit, for tensors by steps. Where there are too many, neighbours share their worst."""
-
-    quantity: str
-    names: list[str]
-    steps: list[int]
-    cells: bytes  # row by row: 0 if not judged, else 128 + 16 x log10(error / limit), held to 1..255
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    verdict: Literal["pass", "fail", "error", "not_checked"]
-    summary: str
-    details: dict[str, Any] = field(default_factory=dict)
-    divergence: Divergence | None = None
-    findings: tuple[str, ...] = ()  # what the failure looks like, the most telling first
-    curve: Curve | None = field(default=None, compare=False, repr=False)
-    too_blunt: bool = False  # for an error: whether a sharper pair can settle it
-    unseen_steps: tuple[int, ...] = ()  # at which a check that passed had nothing to compare
-    unproven: tuple[str, ...] = ()  # what it met and could not compare
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    """Relative errors in a gradient, or in an update, that would have been caught."""
-
-    worst_tensor: float  # at step 1, as are the next two
-    median_tensor: float
-    common_scale: float
-    all_steps: float  # the worst tensor at the worst step
-    zero_gradient: tuple[str, ...]  # tensors that hold only rounding, and are left out of these figures
-    statement: str
-    weak: bool  # whether there are any weak steps
-    weak_steps: tuple[tuple[int, int], ...] = ()  # ranges, each with its last step
-    worst_update: float | None = None  # of any tensor at any step, beyond the rounding of its weights
-    median_update: float | None = None  # the median tensor at the worst step
-    estimated: bool = False  # whether the pair passed with no noise runs, from which the figures otherwise come
+class Withdrawn:
+    failure: Check
+    controls: tuple[str, ...]  # of the trial in which it failed
+    cleared_by: tuple[str, ...]  # those of the follow-up that cleared it
+    folders: tuple[str, ...]  # of that follow-up
 
 
 @dataclass(frozen=True)
@@ -98,19 +39,14 @@ class Judgement:
     checks: tuple[Check, ...] = ()
     first_divergence: Divergence | None = None
     diagnosis: tuple[str, ...] = ()
-    sensitivity: Sensitivity | None = None
+    sensitivity: Sensitivity | None = None  # in the precision that was asked for
     notes: tuple[str, ...] = ()
     likely_causes: tuple[str, ...] = ()  # the lines of the diagnosis that are guessed from the configs
     # The next three qualify a pass.
     unproven: tuple[str, ...] = ()  # what differs between the sides, or was trained, and was not observed
     not_checked: tuple[str, ...] = ()  # the checks that could not be made, or not at every step
     bit_identical: bool = False
-    # What kept it from being sharp, so far as a follow-up could remove that. With an `error`, nothing else is wrong.
-    obstacles: frozenset[Obstacle] = frozenset()
-    chance: Obstacle | None = None  # for a `fail`: what could explain all of it, in runs that are both correct
-    # What the sides must be made to share before the rest of their training can be compared.
-    unshared: Literal["dropout", "batches"] | None = None
-    sharp_steps: frozenset[int] = field(default=frozenset(), compare=False, repr=False)  # at which the runs agreed
+    withdrawn: tuple[Withdrawn, ...] = ()
     follow_ups: tuple["FollowUpResult", ...] = ()
     maps: tuple[ErrorMap, ...] = field(default=(), compare=False, repr=False)
 
@@ -118,27 +54,248 @@ class Judgement:
 @dataclass(frozen=True)
 class FollowUpResult:
     controls: tuple[str, ...]
-    judgement: Judgement  # `skipped` if it could not be run
+    judgement: Judgement  # of this follow-up by itself; `skipped` if it could not be run
     folders: tuple[str, ...] = ()  # of its baseline and its candidate
 
 
-def with_checks(judgement: Judgement, checks: list[Check], lead: str) -> Judgement:
-    """Adds checks that look beyond the pair. They can take a pass away, and never give one."""
-    judgement = replace(judgement, checks=(*judgement.checks, *checks))
+def rules_out(later: Trial, trial: Trial, failure: Check) -> bool:
+    """Whether the later trial is the same one without the failure's doubt, and shows no such error in its place."""
+    added = set(later.controls) - set(trial.controls) or {"rewind"} & set(later.controls)
+    if not (failure.doubt and added and set(trial.controls) <= set(later.controls) and later.was_compared):
+        return False
+    if not any(failure.doubt.kind in _REMOVES.get(control, ()) for control in added) or added - _REMOVES.keys():
+        return False
+    again = later.check(failure.name)
+    if (
+        again is None
+        or again.verdict not in ("pass", "fail")
+        or (again.verdict == "fail" and again.order <= failure.order)
+    ):
+        return False
+    return failure.error is None or later.ruled_out.get(failure.place, float("inf")) < failure.error
+
+
+def _made_in_its_place(check: Check, passes: Sequence[Trial]) -> Check | None:
+    found = (later.check(check.name) for later in passes) if check.too_blunt else ()
+    return next((again for again in found if again and again.verdict != "error"), None)
+
+
+def _lacks_evidence(trial: Trial, passes: Sequence[Trial]) -> str:
+    """Why the trial is no pass even if no failure stands. `passes` are the later trials that are."""
+    if trial.problem:
+        return trial.problem
+    for check in trial.checks:
+        if check.verdict == "error" and not _made_in_its_place(check, passes):
+            return f"No verdict: {check.summary}."
+    return "" if any(later.sensitivity for later in passes) else trial.too_blunt
+
+
+def _not_checked(checks: Iterable[Check]) -> tuple[str, ...]:
+    found = []
     for check in checks:
-        if judgement.verdict == "pass" and check.verdict in ("fail", "error"):
-            return replace(
-                judgement,
-                verdict="fail" if check.verdict == "fail" else "error",
-                reason=f"The two sides agree, but {lead}{check.summary}.",
-                first_divergence=check.divergence,
-                diagnosis=check.findings or (check.summary,),
-                sensitivity=None,
-            )
-        if check.verdict in ("fail", "error") and judgement.diagnosis:
-            return replace(judgement, diagnosis=(*judgement.diagnosis, f"besides, {lead}{check.summary}"))
-    return judgement
+        if check.verdict == "not_checked":
+            found.append(check.name)
+        elif steps := check.unseen_steps:
+            more = f" and {len(steps) - 1} more" if steps[1:] else ""
+            found.append(f"{check.name} at step {steps[0]}{more}")
+    return tuple(dict.fromkeys(found))
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if 1e-3 <= share < 10 else f"{share:.1e}"
+def _explanation(trial: Trial, failure: Check) -> Explanation:
+    plain = f"The {failure.name} check failed: {failure.summary}."
+    return trial.explanations.get(failure.name) or Explanation(
+        plain, failure.divergence, failure.findings or (failure.summary,)
+    )
+
+
+def _failed(trials: Sequence[Trial], standing: list[tuple[int, Check]], shown: Judgement) -> Judgement:
+    """Names the earliest failure, passing over any that a follow-up has shown to be chance on its way to another."""
+
+    def contradicted(number: int, failure: Check) -> bool:
+        return any(rules_out(later, trials[number], failure) for later in trials[number + 1 :])
+
+    number, failure = min(standing, key=lambda one: (contradicted(*one), one[1].order, one[0]))
+    trial, asked = trials[number], trials[0]
+    found = _explanation(trial, failure)
+    reason, diagnosis = found.reason, found.diagnosis
+    if number:
+        reason = f"{reason.removesuffix('.')} (this shows {describe_controls(trial.controls)})."
+    retaken = any("rewind" in later.controls and later.was_compared for later in trials[number + 1 :])
+    if failure.doubt and not retaken:
+        diagnosis += (failure.doubt.why,)
+    if asked.crash:
+        diagnosis += (f"besides, the {asked.crash}",)
+
+    checks = {check.name: check for check in shown.checks}
+    for check in trial.failures if number else ():
+        if check.name not in checks or checks[check.name].verdict != "fail":
+            checks[check.name] = check
+    return replace(
+        shown,
+        verdict="fail",
+        reason=reason,
+        checks=tuple(checks.values()),
+        first_divergence=found.first,
+        diagnosis=diagnosis,
+        likely_causes=found.likely_causes,
+        maps=trial.maps,
+    )
+
+
+def _sharpest(trials: Iterable[Trial]) -> Trial | None:
+    def bluntness(trial: Trial) -> tuple[int, float]:
+        assert trial.sensitivity
+        return sum(last - first + 1 for first, last in trial.sensitivity.weak_steps), trial.sensitivity.all_steps
+
+    return min(reversed([trial for trial in trials if trial.sensitivity]), key=bluntness, default=None)
+
+
+def _passed(asked: Trial, passes: list[Trial], shown: Judgement) -> Judgement:
+    """States what the sharpest trial in the pair's own precision is worth, and then what the pass does not show."""
+    clean = [trial for trial in (asked, *passes) if not trial.failures]
+    own = _sharpest(trial for trial in clean if "fp32" not in trial.controls) or asked
+    twin = _sharpest(trial for trial in clean if "fp32" in trial.controls)
+
+    lead, doubts = "The runs agree", [one.failure.doubt for one in shown.withdrawn if not one.controls]
+    if own is not asked and doubts and doubts[0]:
+        lead = f"{_DESPITE[doubts[0].kind]}, and agree {describe_controls(own.controls)}"
+    elif own is not asked:
+        lead = f"The runs agree, and they also agree {describe_controls(own.controls)}"
+    worth = own.sensitivity.statement if own.sensitivity else "losses alone are weak evidence"
+    sentences = [asked.agreement or f"{lead}: {worth}."]
+    if twin and twin.sensitivity:
+        sentences.append(f"They also agree {describe_controls(twin.controls)}, where {twin.sensitivity.statement}.")
+
+    unproven = own.unproven if asked.failures else asked.unproven
+    not_checked = _not_checked([*shown.checks, *(check for trial in (own, twin) if trial for check in trial.checks)])
+    if not asked.agreement:
+        if unproven:
+            sentences.append(f"Unproven, since twinrun could not observe it: {', '.join(unproven)}.")
+        if asked.bit_identical:
+            traced = any(check.name == "switch" for check in shown.checks)
+            ignored = ", as they would be if a switch was ignored" if unproven and not traced else ""
+            sentences.append(f"The two runs are equal in every bit{ignored}.")
+        if not_checked:
+            sentences.append(f"Not checked: {', '.join(not_checked)}.")
+    return replace(
+        shown,
+        verdict="pass",
+        reason=" ".join(sentences),
+        sensitivity=own.sensitivity,
+        notes=tuple(dict.fromkeys((*asked.notes, *own.notes))),
+        unproven=unproven,
+        not_checked=() if asked.agreement else not_checked,
+        bit_identical=asked.bit_identical,
+        maps=own.maps,
+    )
+
+
+def _on_the_same_batches(replayed: Trial) -> str:
+    found, lead = decide([replace(replayed, controls=())]), "Given the baseline's batches"
+    if found.verdict == "pass":
+        weak = ", but the check is weak" if found.sensitivity and found.sensitivity.weak else ""
+        return f"{lead}, nothing else differs{weak}. If the order of the data may differ, add controls.replay=true."
+    if [check.name for check in found.checks if check.verdict in ("fail", "error")] == ["own_data"]:
+        return f"{lead}, nothing else differs, but {found.diagnosis[0]}."
+    if found.verdict == "fail":
+        return f"{lead}, it fails too: {found.reason}"
+    if replayed.was_compared and replayed.obstacles:
+        return f"{lead}, the check is too blunt to say more; controls.replay=true would sharpen it."
+    return f"{lead}, it has no verdict: {found.reason}"
+
+
+def decide(trials: Sequence[Trial]) -> Judgement:
+    """The verdict of a pair as it was asked for, which is the first trial, and of its follow-ups in their order."""
+    asked = trials[0]
+    if asked.refusal:
+        return Judgement("skipped", asked.refusal)
+
+    # From the last to the first, since a follow-up passes if a later one has withdrawn its own failures.
+    passes: list[Trial] = []
+    withdrawn: list[Withdrawn] = []
+    standing: list[tuple[int, Check]] = []
+    shown_instead: dict[str, Check] = {}
+    for number, trial in reversed(list(enumerate(trials))):
+        cleared, left = [], []
+        for failure in trial.failures if "replay" not in trial.controls else ():  # a replay only explains
+            if later := next((later for later in passes if rules_out(later, trial, failure)), None):
+                cleared.append(Withdrawn(failure, trial.controls, later.controls, later.folders))
+                if trial is asked:
+                    shown_instead |= {one.name: one for one in later.checks if one.verdict != "fail"}
+            else:
+                left.append((number, failure))
+        withdrawn[:0], standing[:0] = cleared, left
+        may_pass = number and trial.was_compared and "replay" not in trial.controls
+        if may_pass and not (left or _lacks_evidence(trial, passes)):
+            passes.insert(0, trial)
+
+    checks = {check.name: _made_in_its_place(check, passes) or check for check in asked.checks}
+    for name in (one.failure.name for one in withdrawn if not one.controls):
+        del checks[name]
+    order = dict.fromkeys([check.name for check in asked.checks] + list(shown_instead))
+    shown = Judgement(
+        "error",
+        "",
+        checks=tuple(found for name in order if (found := checks.get(name) or shown_instead.get(name))),
+        notes=asked.notes,
+        withdrawn=tuple(withdrawn),
+        follow_ups=tuple(
+            FollowUpResult(trial.controls, decide([replace(trial, controls=())]), trial.folders) for trial in trials[1:]
+        ),
+        maps=asked.maps,
+    )
+
+    if firm := [(number, one) for number, one in standing if one.doubt is None or one.may_be_chance]:
+        judgement = _failed(trials, firm, shown)
+    elif asked.crash:
+        if standing:
+            before = _explanation(asked, standing[0][1]).reason
+        else:
+            before = _lacks_evidence(asked, []) or _passed(asked, [], shown).reason
+        steps = plural(asked.steps, "step")
+        reason = f"The {asked.crash}. In the {steps} that both sides finished, {before[0].lower()}{before[1:]}"
+        judgement = replace(shown, reason=reason)
+    elif standing:
+        doubt = standing[-1][1].doubt
+        judgement = replace(shown, reason=doubt.why if doubt else "")
+    elif lack := _lacks_evidence(asked, passes):
+        retried = (later.check(check.name) for check in asked.checks if check.too_blunt for later in trials[1:])
+        again = next((check for check in retried if check and not check.too_blunt and check.verdict == "error"), None)
+        reason = f"No verdict: {again.summary}." if again else lack
+        checks_shown = tuple(again if again and again.name == one.name else one for one in shown.checks)
+        judgement = replace(
+            shown, reason=reason, checks=checks_shown, diagnosis=asked.diagnosis, sensitivity=asked.sensitivity
+        )
+        judgement = replace(judgement, unproven=asked.unproven, bit_identical=asked.bit_identical)
+    else:
+        judgement = _passed(asked, passes, shown)
+
+    remarks = []
+    for trial, result in zip(trials[1:], judgement.follow_ups, strict=True):
+        if "replay" in trial.controls:
+            remarks.append(_on_the_same_batches(trial))
+        elif not trial.was_compared and (judgement.verdict != "fail" or any(one.doubt for _, one in standing)):
+            remarks.append(f"It could not be repeated {describe_controls(trial.controls)}: {result.judgement.reason}")
+    return replace(judgement, reason=" ".join([judgement.reason, *remarks]))
+
+
+def with_checks(judgement: Judgement, checks: list[Check], lead: str) -> Judgement:
+    """Adds checks that look beyond the pair. The worst of all decides, so they never give a pass."""
+    judgement = replace(judgement, checks=(*judgement.checks, *checks))
+    red = [check for verdict in ("fail", "error") for check in checks if check.verdict == verdict]
+    if red and judgement.verdict == "pass":
+        worst = red.pop(0)
+        judgement = replace(
+            judgement,
+            verdict="fail" if worst.verdict == "fail" else "error",
+            reason=f"The two sides agree, but {lead}{worst.summary}.",
+            first_divergence=worst.divergence,
+            diagnosis=worst.findings or (worst.summary,),
+            sensitivity=None,
+        )
+    elif red and red[0].verdict == "fail" and judgement.verdict == "error":
+        worst = red.pop(0)
+        reason = f"{judgement.reason} Besides, {lead}{worst.summary}."
+        judgement = replace(judgement, verdict="fail", reason=reason, first_divergence=worst.divergence)
+    besides = (f"besides, {lead}{check.summary}" for check in red if judgement.diagnosis)
+    return replace(judgement, diagnosis=(*judgement.diagnosis, *besides))

@@ -20,7 +20,6 @@ from orchestrator.plan.build import build_plan
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.plan.stored import load_plan, save_plan
-from orchestrator.plan.write import write_run
 from orchestrator.record import files
 from orchestrator.store import output
 from orchestrator.store.cache import Cache
@@ -62,16 +61,26 @@ def _take_over(plan: Plan, folder: Path, launcher: Launcher) -> bool:
 def _purpose(plan: Plan, later_runs: list[PlannedRun]) -> str:
     if any(run in plan.stoppable for run in later_runs):
         return "Running the candidates"
-    return "Measuring the baseline's noise" if all(run.spec.noise for run in later_runs) else "Running follow-ups"
+    noise = {run for pair in plan.pairs for run in pair.noise} | {run for run in later_runs if run.spec.noise}
+    return "Measuring the baseline's noise" if all(run in noise for run in later_runs) else "Running follow-ups"
 
 
 def _complete(
-    plan: Plan, folder: Path, runner: Runner, obtain: Obtain, progress: Progress, hooks: Hooks, began: float
+    folder: Path,
+    runner: Runner,
+    launcher: Launcher,
+    obtain: Obtain,
+    progress: Progress,
+    hooks: Hooks,
+    *,
+    began: float,
+    taken_over: bool,
 ) -> Result | None:
     """Obtains the pairs' runs, and then the noise runs and the follow-ups that their verdicts call for."""
+    plan = runner.plan
     wanted = [run for pair in plan.pairs for run in pair.runs.at_once(noise_on_demand=pair.noise_on_demand)]
     wanted = [run for run in wanted if run not in plan.stoppable]
-    verdicts, is_later_round = Verdicts(plan, runner.outcomes, runner.work, runner.cache), False
+    verdicts, is_later_round = Verdicts(runner.outcomes, runner.work, runner.cache), False
     while wanted:
         with progress.running(len(runner.outstanding(wanted))):
             try:
@@ -79,12 +88,16 @@ def _complete(
                     return None
             finally:
                 runner.trim_cache()
-        wanted, is_later_round = verdicts.advance(), True
+        while (needs := verdicts.advance(plan)).wishes:
+            runner.add_follow_ups(needs.wishes, launcher, keep_files=taken_over)
+            plan = runner.plan
+        by_folder = {run.folder: run for run in plan.all_runs}
+        wanted, is_later_round = [by_folder[name] for name in needs.runs], True
         if wanted:
             progress.say(f"{_purpose(plan, wanted)}: {plural(len(wanted), 'more run')}")
-    runner.remove_unused()
-    plan.secrets().hide_in(launcher_for(plan.launcher).own_logs(folder))
-    pairs, seconds = verdicts.results(hooks.review(plan, folder)), time.monotonic() - began
+    runner.close()
+    plan.secrets().hide_in(launcher.own_logs(folder))
+    pairs, seconds = verdicts.results(plan, hooks.review(plan, folder)), time.monotonic() - began
     return hooks.conclude(Result(plan=plan, folder=folder, pairs=pairs, outcomes=runner.outcomes, seconds=seconds))
 
 
@@ -115,8 +128,6 @@ def evaluate(
             adopted = _take_over(plan, folder, launcher)
             if not adopted:
                 hooks.write(plan, folder)
-                for run in plan.follow_up_runs:  # a controller job that needs one could not write it
-                    write_run(run, folder)
                 save_plan(folder, plan, keys)
             progress.planned(plan, folder)
             if launcher.hardware:
@@ -129,25 +140,25 @@ def evaluate(
             def obtain(wanted: list[PlannedRun], follow_up: bool) -> bool:
                 jobs = runner.missing(wanted, keep_faults=adopted)
                 if follow_up:
-                    return launcher.run_more(plan, jobs, folder.resolve(), runner)
+                    return launcher.run_more(runner.plan, jobs, folder.resolve(), runner)
                 return launcher.run(plan, jobs, folder.resolve(), runner, adopted=adopted)
 
-            return _complete(plan, folder, runner, obtain, progress, hooks, began)
+            return _complete(folder, runner, launcher, obtain, progress, hooks, began=began, taken_over=adopted)
 
 
 def finish(folder: Path, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOOKS) -> Result:
     """The result of the launch that is stored in this folder, once the jobs that it left have ended."""
     began, folder = time.monotonic(), folder.resolve()
-    plan, keys = load_plan(folder)
-    launcher = launcher_for(plan.launcher)
+    launcher = launcher_for(load_plan(folder)[0].launcher)
     with output.hold(folder, waiting=lambda: progress.say("Waiting for the launcher that is at work in this folder.")):
+        plan, keys = load_plan(folder, with_documents=True)  # whoever held the folder may have added follow-ups
         runner = Runner(plan, folder, keys, progress)
 
         def obtain(wanted: list[PlannedRun], follow_up: bool) -> bool:
             if jobs := runner.missing(wanted, keep_faults=True):
-                launcher.collect(plan, jobs, folder, runner)
+                launcher.collect(runner.plan, jobs, folder, runner)
             return True
 
-        result = _complete(plan, folder, runner, obtain, progress, hooks, began)
+        result = _complete(folder, runner, launcher, obtain, progress, hooks, began=began, taken_over=True)
     assert result
     return result

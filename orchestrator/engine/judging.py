@@ -1,10 +1,12 @@
-"""Hands each pair's finished runs to the checks."""
+"""Hands each pair's finished runs to the checks, and says what their verdicts need next."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import operator
+import shutil
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,70 +14,74 @@ from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.checks.case import Case
-from orchestrator.checks.crashes import nothing_to_compare, with_crash
+from orchestrator.checks.crashes import first_crash, nothing_to_compare
+from orchestrator.checks.doubts import drifts_far, optimizer_rounds
 from orchestrator.checks.early_failure import has_failed_so_far
-from orchestrator.checks.follow_ups import next_follow_up, with_follow_ups
-from orchestrator.checks.judge import judge, judge_without_noise
-from orchestrator.checks.low_precision import check_low_precision
+from orchestrator.checks.finding import Trial
+from orchestrator.checks.follow_ups import Means, every_step, next_follow_up
+from orchestrator.checks.judge import examine, examine_without_noise
+from orchestrator.checks.low_precision import with_low_precision
+from orchestrator.checks.numeric.distance import compare
 from orchestrator.checks.numeric.noise import Sample, measure_noise
+from orchestrator.checks.restarts import went_back
 from orchestrator.checks.scripts import resumed_unasked
-from orchestrator.checks.stand_ins import DROPOUT_OFF
-from orchestrator.checks.verdict import Check, FollowUpResult, Judgement
+from orchestrator.checks.verdict import Judgement, decide
 from orchestrator.config.schema import Bounds, Checks
 from orchestrator.engine.late_runs import make_late
-from orchestrator.engine.result import Outcome, PairResult
+from orchestrator.engine.result import Needs, Outcome
 from orchestrator.plan.differences import default_level, recorded_differences
-from orchestrator.plan.spec import FollowUp, Pair, PairRuns, Plan, PlannedRun
+from orchestrator.plan.follow_ups import possible_controls
+from orchestrator.plan.spec import Pair, PairRuns, Plan, PlannedRun, Wish
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Run, open_run
-from orchestrator.record.trace import read_step
+from orchestrator.record.spec import NoiseKind
+from orchestrator.record.trace import ModelTensors, read_step
 
-Found = TypeVar("Found", bound=Judgement | None)
+Found = TypeVar("Found")
 Noise = Callable[[], list[Sample]]
 # A second look at a judged pair, given its baseline and that baseline's noise. Goldens use it.
 Review = Callable[[Pair, Judgement, Run, Noise], Judgement]
 
 _SHARED = operator.attrgetter("shared")
+_STATE_BYTES = 16  # for each trained element: its weight, two moments and its gradient, in fp32
+_STATES_FOR_SHARPNESS = 8 * 2**30  # bytes, for one baseline
 
 
-def _unfit(roles: dict[str, Run]) -> Judgement | None:
-    """The error of runs that cannot be judged at all; None if they can."""
-    if error := nothing_to_compare(roles):
-        return error
-    if reason := resumed_unasked(roles):
-        return Judgement("error", reason)
-    return None
+def _unfit(roles: dict[str, Run]) -> Trial | None:
+    """The problem of runs that cannot be judged at all; None if they can."""
+    reason = None if (unfit := nothing_to_compare(roles)) else resumed_unasked(roles)
+    return Trial(problem=reason) if reason else unfit
 
 
-def _judge_sides(case: Case) -> Judgement | None:
-    """The judgement that the two sides give by themselves; None if it needs the noise runs."""
-    if error := _unfit(case.sides):
-        return error
-    judgement = judge_without_noise(case)
-    return judgement and with_crash(judgement, case, case.sides)
+def _examine_sides(case: Case) -> Trial | None:
+    """What the two sides show by themselves; None if that needs the noise runs."""
+    if unfit := _unfit(case.sides):
+        return unfit
+    trial = examine_without_noise(case)
+    return trial and dataclasses.replace(trial, crash=first_crash(case.sides))
 
 
-def _judge_runs(case: Case, noise_runs: list[Run], noise: Noise) -> Judgement:
+def _examine_runs(case: Case, noise_runs: list[Run], noise: Noise) -> Trial:
     """`case` lacks its samples, which are measured only if the runs can be judged at all."""
     roles = case.sides | {f"noise run {run.folder.name}": run for run in noise_runs}
-    if error := _unfit(roles):
-        return error
+    if unfit := _unfit(roles):
+        return unfit
     if case.baseline.steps and not all(run.steps for run in noise_runs):
-        return Judgement("error", "The baseline does not repeat itself: run again, it took no optimizer step.")
-    judgement = judge(dataclasses.replace(case, samples=noise() if case.baseline.probed_steps else []))
-    return with_crash(judgement, case, roles)
+        return Trial(problem="The baseline does not repeat itself: run again, it took no optimizer step.")
+    trial = examine(dataclasses.replace(case, samples=noise() if case.baseline.probed_steps else []))
+    return dataclasses.replace(trial, crash=first_crash(roles))
 
 
-def _contained(judging: Callable[[], Found]) -> Found | Judgement:
-    """The judgement, or an error in its place: one pair's exception must not cost another its verdict."""
+def _contained(work: Callable[[], Found]) -> Found | Trial:
+    """What it gives, or a problem in its place: one pair's exception must not cost another its verdict."""
     try:
-        return judging()
+        return work()
     except BadRecord as error:
-        return Judgement("error", f"A record cannot be read: {error}.")
+        return Trial(problem=f"A record cannot be read: {error}.")
     except Exception as error:
         raised, frame = f"{type(error).__name__}: {error}", traceback.extract_tb(error.__traceback__)[-1]
         where = f"it was raised in {frame.name}, at line {frame.lineno} of {Path(frame.filename).name}"
-        return Judgement("error", f"twinrun could not judge this pair: {raised}.", diagnosis=(raised, where))
+        return Trial(problem=f"twinrun could not judge this pair: {raised}.", diagnosis=(raised, where))
 
 
 def _routes(baseline: Run) -> bool:
@@ -93,74 +99,62 @@ def _noise_folders(baseline: Run, *, all_kinds: bool) -> list[Path]:
     return [folder for folder in folders if folder.name != "ties" or _routes(baseline)]
 
 
-def _judge_folders(baseline: Run, candidate: Run, checks: Checks) -> Judgement:
+def _examine_folders(baseline: Run, candidate: Run, checks: Checks) -> Trial:
     differing = recorded_differences(baseline.settings, candidate.settings)
     level = checks.level or default_level(differing, baseline.spec, candidate.spec)
     case = Case(baseline, candidate, [], level, checks, tuple(differing))
     needs_noise = level == "rounding" and bool(baseline.probed_steps and candidate.probed_steps)
     folders = _noise_folders(baseline, all_kinds=needs_noise or baseline.is_script)
     if unmade := [folder for folder in folders if not (folder / files.MANIFEST).exists()]:
-        if not checks.need_noise and (settled := _judge_sides(case)):
+        if not checks.need_noise and (settled := _examine_sides(case)):
             return settled
         make_late(baseline, unmade)
     if not all((folder / files.MANIFEST).exists() for folder in folders):
-        return Judgement(
-            "error",
-            f"These runs need the noise runs of {baseline.folder}, which its launch did not make. They can be made "
-            "only in that launch's folder, while the code, the libraries and the environment are the same. "
-            "Launch the baseline again with checks.noise.always=true.",
+        return Trial(
+            problem=f"These runs need the noise runs of {baseline.folder}, which its launch did not make. They can be "
+            "made only in that launch's folder, while the code, the libraries and the environment are the same. "
+            "Launch the baseline again with checks.noise.always=true."
         )
     try:
         noise = list(map(open_run, folders))
     except BadRecord as error:
-        return Judgement("error", f"A noise run cannot be read: {error}.")
+        return Trial(problem=f"A noise run cannot be read: {error}.")
     if needs_noise and not noise:
-        return Judgement(
-            "error", f"{baseline.folder} carries no noise runs. Give a baseline first, or set checks.level."
-        )
-    return _judge_runs(case, noise, lambda: measure_noise(baseline, noise))
+        return Trial(problem=f"{baseline.folder} carries no noise runs. Give a baseline first, or set checks.level.")
+    return _examine_runs(case, noise, lambda: measure_noise(baseline, noise))
 
 
 def judge_folders(baseline: Run, candidate: Run, checks: Checks) -> Judgement:
     """Judges two finished runs, with the noise runs that the baseline's folder carries."""
-    return _contained(lambda: _judge_folders(baseline, candidate, checks))
+    return decide([_contained(lambda: _examine_folders(baseline, candidate, checks))])
 
 
 @dataclass(frozen=True)
 class _Question:
-    """A pair as it was asked, or one of its follow-ups, which is still to be judged."""
+    """A pair as it was asked, or one of its follow-ups, which is still to be examined."""
 
     pair: Pair
     runs: PairRuns
-    checks: Checks
     controls: tuple[str, ...] = ()
 
     @property
     def shared(self) -> list[str]:
-        """Questions are judged in this order, so a baseline's noise is measured once and then let go."""
+        """Questions are examined in this order, so a baseline's noise is measured once and then let go."""
         return [run.folder for run in (self.runs.baseline, *self.runs.noise)]
 
 
 class Judging:
-    """Judges a plan's pairs as their runs come in, and says which runs their verdicts need next."""
+    """One loop for each pair: examine the runs, ask the controls for a follow-up, and examine that."""
 
-    def __init__(self, plan: Plan, outcomes: dict[str, Outcome]) -> None:
-        self._plan, self._outcomes = plan, outcomes
-        self._asked: dict[str, Judgement] = {}
-        self._done: dict[str, list[FollowUpResult]] = {pair.name: [] for pair in plan.pairs}
-        self._open = [_Question(pair, pair.runs, pair.checks) for pair in plan.pairs]
+    def __init__(self, outcomes: dict[str, Outcome]) -> None:
+        self._outcomes = outcomes
+        self._trials: dict[str, list[Trial]] = {}  # by pair
+        self._final: set[str] = set()
+        self._lacks_noise: set[tuple[str, int]] = set()  # the trials that their two sides did not settle
         self._noise = functools.lru_cache(maxsize=1)(self._measure)
 
     def _run(self, planned: PlannedRun) -> Run:
         return self._outcomes[planned.folder].run
-
-    def _measure(self, baseline: PlannedRun, noise: tuple[PlannedRun, ...]) -> list[Sample]:
-        return measure_noise(self._run(baseline), list(map(self._run, noise)))
-
-    def _case(self, pair: Pair, runs: PairRuns, checks: Checks) -> Case:
-        return Case(
-            self._run(runs.baseline), self._run(runs.candidate), [], pair.level, checks, tuple(pair.differences)
-        )
 
     def _lacking(self, runs: Iterable[PlannedRun]) -> list[PlannedRun]:
         return [run for run in runs if run.folder not in self._outcomes]
@@ -168,120 +162,166 @@ class Judging:
     def _useful_noise(self, runs: PairRuns) -> tuple[PlannedRun, ...]:
         return runs.noise if _routes(self._run(runs.baseline)) else runs.without_ties().noise
 
-    def _judge(self, question: _Question, noise: tuple[PlannedRun, ...]) -> Judgement:
-        case = self._case(question.pair, question.runs, question.checks)
-        samples = functools.partial(self._noise, question.runs.baseline, noise)
-        return _contained(lambda: _judge_runs(case, list(map(self._run, noise)), samples))
+    def _measure(self, *folders: str) -> list[Sample]:
+        origin = folders[-1].rpartition(f"/{files.NOISE}/")[0]
+        return measure_noise(self._outcomes[origin].run, [self._outcomes[folder].run for folder in folders])
 
-    def _judge_all_sides(self, questions: list[_Question]) -> list[Judgement] | None:
-        """The judgements of questions that share a baseline; None if any of them needs its noise."""
-        found = []
-        for question in questions:
-            case = self._case(question.pair, question.runs, question.checks)
-            if not (question.pair.noise_on_demand and (judgement := _contained(functools.partial(_judge_sides, case)))):
-                return None
-            found.append(judgement)
-        return found
+    def _samples(self, runs: PairRuns) -> list[Sample]:
+        folders = [run.folder for run in self._useful_noise(runs)]
+        return self._noise(*folders) if folders else []
 
-    def _answer(self, questions: list[_Question]) -> list[PlannedRun]:
-        """Judges questions that share a baseline and its noise, or else returns the runs that they lack."""
+    def _case(self, question: _Question) -> Case:
+        pair, runs, checks = question.pair, question.runs, question.pair.checks
+        earlier = self._trials.get(pair.name, [])
+        if question.controls and question.controls != ("dropout_off",):  # which is judged in the pair's place
+            # What the pair promises beyond equal numbers is not asked of it under a control.
+            require = [name for name in checks.require if name != "effect" or earlier[0].failures]
+            checks = dataclasses.replace(checks, memory_saving=Bounds(), require=require)
+        return Case(
+            self._run(runs.baseline),
+            self._run(runs.candidate),
+            [],
+            pair.level,
+            checks,
+            tuple(pair.differences),
+            at_floor=pair.closed and not runs.noise,
+            doubted=tuple(failure.place for trial in earlier for failure in trial.failures if failure.doubt),
+            asks_for_switches=pair.proves_switches and not question.controls,
+        )
+
+    def _without_noise(self, question: _Question) -> Trial | None:
+        """Steps that all begin from the baseline's state may borrow the noise that the pair had at its first."""
+        case, pair, retake = self._case(question), question.pair, question.runs.candidate.spec.retake
+        at_every_step = retake is not None and len(retake.steps) == case.baseline.steps - 1
+        if question.controls == ("rewind",) and at_every_step and not self._lacking(self._useful_noise(pair.runs)):
+            case = dataclasses.replace(case, first_step_noise=self._samples(pair.runs))
+        return _examine_sides(case)
+
+    def _with_noise(self, question: _Question) -> Trial:
+        noise = list(map(self._run, self._useful_noise(question.runs)))
+        return _examine_runs(self._case(question), noise, functools.partial(self._samples, question.runs))
+
+    def _means(self, plan: Plan, pair: Pair) -> Means:
+        case = self._case(_Question(pair, pair.runs))
+        tensors = ModelTensors.of(read_step(case.baseline.folder, 0)).parameters.values()
+        size = _STATE_BYTES * max(1, sum(math.prod(tensor.shape) for tensor in tensors if tensor.trainable))
+        room = shutil.disk_usage(case.baseline.folder).free // 2
+        baselines = len({one.baseline.folder for one in plan.pairs})
+        return Means(
+            steps=min(case.baseline.steps, case.candidate.steps),
+            low_precision=case.has_low_precision,
+            optimizer_rounds=optimizer_rounds(case.baseline),
+            may_rewind=not any(map(went_back, case.sides.values())),
+            affordable_states=min(_STATES_FOR_SHARPNESS, room // baselines) // size,
+            most_states=room // size,
+        )
+
+    def _leader_as_repeat(self, plan: Plan, question: _Question) -> Wish | None:
+        """Runs that drift far apart are going to need rewinds, whose baseline is a plain repeat too."""
+        pair, sides = question.pair, [self._run(run) for run in (question.runs.baseline, question.runs.candidate)]
+        repeats = [run for run in self._lacking(pair.noise) if run.spec.noise == NoiseKind("repeat")]
+        if question.controls or pair.closed or not (repeats and pair.level == "rounding"):
+            return None
+        if "rewind" not in possible_controls(pair) or not all(run.probed_steps and not run.fault for run in sides):
+            return None
+        means = self._means(plan, pair)
+        retake = None if means.low_precision else every_step(means)
+        return Wish(("rewind",), retake, as_repeat=True) if retake and drifts_far(compare(sides[0], sides[1])) else None
+
+    def _answer(self, plan: Plan, questions: list[_Question], needs: Needs) -> None:
+        """Examines questions that share a baseline and its noise, or else notes what they lack."""
         first = (run for one in questions for run in one.runs.at_once(noise_on_demand=one.pair.noise_on_demand))
         if lacking := self._lacking(first):
-            return lacking
-        noise = self._useful_noise(questions[0].runs)
-        if lacking := self._lacking(noise):
-            judgements = self._judge_all_sides(questions)
+            needs.runs += [run.folder for run in lacking]
+            return
+        trials: list[Trial] = []
+        if lacking := self._lacking(self._useful_noise(questions[0].runs)):
+            for one in questions:
+                asked_before = (key := (one.pair.name, len(self._trials[one.pair.name]))) in self._lacks_noise
+                may_settle = one.pair.noise_on_demand and not asked_before
+                if not (may_settle and (trial := _contained(functools.partial(self._without_noise, one)))):
+                    self._lacks_noise.add(key)
+                    break
+                trials.append(trial)
         else:
-            judgements = [self._judge(question, noise) for question in questions]
-        if judgements is None:
-            return lacking
-        for question, judgement in zip(questions, judgements, strict=True):
-            if question.controls:
-                folders = question.runs.baseline.folder, question.runs.candidate.folder
-                self._done[question.pair.name].append(FollowUpResult(question.controls, judgement, folders))
+            trials = [_contained(functools.partial(self._with_noise, one)) for one in questions]
+
+        if len(trials) < len(questions):
+            wishes = (_contained(functools.partial(self._leader_as_repeat, plan, one)) for one in questions)
+            if wish := next((wish for wish in wishes if isinstance(wish, Wish)), None):
+                needs.wishes += [(one.pair.name, wish) for one in questions if not one.controls]
             else:
-                self._asked[question.pair.name] = judgement
-        return []
+                needs.runs += [run.folder for run in lacking]
+            return
+        for one, trial in zip(questions, trials, strict=True):
+            folders, retake = (one.runs.baseline.folder, one.runs.candidate.folder), one.runs.candidate.spec.retake
+            trial = dataclasses.replace(trial, controls=one.controls, folders=folders, retake=retake)
+            self._trials[one.pair.name].append(trial)
 
-    def _follow_up(self, pair: Pair) -> _Question | None:
-        """The next follow-up of a pair whose latest question has been answered; None if its verdict is final."""
-        while (follow_up := self._next(pair)) and not follow_up.runs:
-            self._done[pair.name].append(FollowUpResult(follow_up.controls, Judgement("skipped", follow_up.refusal)))
-        if not (follow_up and follow_up.runs):
-            return None
-        if follow_up.controls == DROPOUT_OFF:  # which is judged in the pair's place
-            return _Question(pair, follow_up.runs, pair.checks, follow_up.controls)
-        # What the pair promises beyond equal numbers is not asked of it under a control.
-        checks = dataclasses.replace(pair.checks, memory_saving=Bounds())
-        if self._asked[pair.name].verdict != "fail":
-            checks = dataclasses.replace(checks, require=[name for name in checks.require if name != "effect"])
-        return _Question(pair, follow_up.runs, checks, follow_up.controls)
-
-    def _next(self, pair: Pair) -> FollowUp | None:
-        asked, done, baseline = self._asked[pair.name], self._done[pair.name], self._run(pair.baseline)
-        if not (pair.follow_ups and asked.checks) or baseline.fault or self._run(pair.candidate).fault:
-            return None
-        low = self._case(pair, pair.runs, pair.checks).has_low_precision
-        planned = {one.controls: one for one in pair.follow_ups}
-        for controls in next_follow_up(asked, done, pair.controls, steps=baseline.steps, low_precision=low):
-            if controls in planned:
-                return planned[controls]
+    def _question(self, plan: Plan, pair: Pair, needs: Needs) -> _Question | None:
+        """What is to be examined next of this pair; None if its verdict is final, or it has a wish."""
+        trials = self._trials.setdefault(pair.name, [])
+        if not trials:
+            return _Question(pair, pair.runs)
+        for follow_up in pair.follow_ups[len(trials) - 1 :]:
+            if follow_up.runs:
+                return _Question(pair, follow_up.runs, follow_up.controls)
+            trials.append(Trial(controls=follow_up.controls, refusal=follow_up.refusal))
+        may_go_on = trials[0].was_compared and not pair.closed and possible_controls(pair)
+        if may_go_on and (wish := next_follow_up(pair, trials, self._means(plan, pair))):
+            needs.wishes.append((pair.name, wish))
+        else:
+            self._final.add(pair.name)
         return None
 
-    def advance(self) -> list[PlannedRun]:
-        """Judges all that has been run. Returns the runs that are needed next: none once every verdict is final."""
-        needed: list[PlannedRun] = []
-        untried, self._open = self._open, []
-        while untried:
-            answered: list[_Question] = []
-            for _, sharing in itertools.groupby(sorted(untried, key=_SHARED), key=_SHARED):
-                questions = list(sharing)
-                lacking = self._answer(questions)
-                needed += lacking
-                (self._open if lacking else answered).extend(questions)
-            untried = [question for done in answered if (question := self._follow_up(done.pair))]
-        return list(dict.fromkeys(needed))
+    def advance(self, plan: Plan) -> Needs:
+        """Examines all that has been run. Returns what is needed next: nothing once every verdict is final."""
+        needs, pairs = Needs([], []), [pair for pair in plan.pairs if pair.name not in self._final]
+        while questions := [question for pair in pairs if (question := self._question(plan, pair, needs))]:
+            before = {one.pair.name: len(self._trials[one.pair.name]) for one in questions}
+            for _, sharing in itertools.groupby(sorted(questions, key=_SHARED), key=_SHARED):
+                self._answer(plan, list(sharing), needs)
+            pairs = [one.pair for one in questions if len(self._trials[one.pair.name]) > before[one.pair.name]]
+        return Needs(list(dict.fromkeys(needs.runs)), needs.wishes)
 
     def _has_failed_so_far(self, pair: Pair, written_in: Path, step: int) -> bool:
         baseline, noise = self._run(pair.baseline), self._useful_noise(pair.runs)
         if self._lacking(noise) or any(self._run(run).fault for run in (pair.baseline, *noise)):
             return False
-        may_lose_dropout = any(follow_up.controls == DROPOUT_OFF for follow_up in pair.follow_ups)
-        if may_lose_dropout and baseline.first_rank.random_draws is not None:
+        if "dropout_off" in possible_controls(pair) and baseline.first_rank.random_draws is not None:
             return False
         # Its facts come only when it ends, and its settings lie in its own folder.
         candidate = dataclasses.replace(baseline, folder=baseline.folder.with_name(pair.candidate.name))
-        case = Case(baseline, candidate, self._noise(pair.baseline, noise), pair.level, pair.checks)
+        case = Case(baseline, candidate, self._samples(pair.runs), pair.level, pair.checks)
         return has_failed_so_far(case, written_in, step)
 
-    def has_failed_so_far(self, candidate: str, written_in: Path, step: int) -> bool:
+    def has_failed_so_far(self, plan: Plan, candidate: str, written_in: Path, step: int) -> bool:
         """Whether the run of this folder, which is in this step, has failed every pair that it serves."""
-        pairs = [pair for pair in self._plan.pairs if pair.candidate.folder == candidate]
+        pairs = [pair for pair in plan.pairs if pair.candidate.folder == candidate]
         with contextlib.suppress(Exception):  # a record that is being written may not fit together yet
             return all(self._has_failed_so_far(pair, written_in, step) for pair in pairs)
         return False
 
-    def _low_precision(self, pair: Pair) -> Check | None:
-        planned = {one.controls: one.runs for one in pair.follow_ups}
-        for result in self._done[pair.name]:
-            if "fp32" in result.controls and result.judgement.verdict == "pass":
-                twins = (self._outcomes[folder].run for folder in result.folders)
-                low = planned[DROPOUT_OFF] if DROPOUT_OFF[0] in result.controls else None
-                return check_low_precision(self._case(pair, low or pair.runs, pair.checks), *twins)
-        return None
-
-    def _final(self, pair: Pair, review: Review | None) -> Judgement:
-        judgement = self._asked[pair.name]
-        if done := self._done[pair.name]:
-            judgement = with_follow_ups(judgement, done, self._low_precision(pair))
-        noise = functools.partial(self._noise, pair.baseline, self._useful_noise(pair.runs))
+    def _verdict(self, pair: Pair, review: Review | None) -> Judgement:
+        trials = list(self._trials[pair.name])
+        twin = next((one for one in trials if "fp32" in one.controls and one.was_compared and not one.failures), None)
+        if twin:
+            under = tuple(name for name in twin.controls if name == "dropout_off")
+            number = [trial.controls for trial in trials].index(under)
+            runs = [self._outcomes[folder].run for folder in (*trials[number].folders, *twin.folders)]
+            case = Case(runs[0], runs[1], [], pair.level, pair.checks, tuple(pair.differences))
+            trials[number] = with_low_precision(trials[number], case, runs[2], runs[3])
+        judgement, noise = decide(trials), functools.partial(self._samples, pair.runs)
         return review(pair, judgement, self._run(pair.baseline), noise) if review else judgement
 
-    def results(self, review: Review | None = None) -> list[PairResult]:
-        results = []
-        for point in self._plan.points:
-            if isinstance(point, Pair):
-                results.append(PairResult(point, _contained(functools.partial(self._final, point, review))))
-            else:
-                results.append(PairResult(point, Judgement(point.verdict, point.reason)))
-        return results
+    def judgements(self, plan: Plan, review: Review | None = None) -> list[Judgement]:
+        """Of each of the plan's points."""
+        found = (
+            _contained(functools.partial(self._verdict, point, review))
+            if isinstance(point, Pair)
+            else Trial(refusal=point.reason)
+            if point.verdict == "skipped"
+            else Trial(problem=point.reason)
+            for point in plan.points
+        )
+        return [decide([one]) if isinstance(one, Trial) else one for one in found]

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from orchestrator.engine.progress import Progress
-from orchestrator.engine.runner import Runner
+from orchestrator.engine.runner import Runner, has_its_copies
 from orchestrator.errors import UsageError
 from orchestrator.launchers.registry import launcher_for
 from orchestrator.plan.stored import FILE, load_plan
@@ -27,6 +27,8 @@ def make_late(baseline: Run, folders: list[Path]) -> None:
         launcher, asked = launcher_for(plan.launcher), {folder.resolve() for folder in (baseline.folder, *folders)}
         runs = [run for run in plan.all_runs if launch / run.folder in asked]
         if launcher.hardware is None or baseline.key not in (keys[run.folder] for run in runs):
+            return
+        if not all(has_its_copies(run, launch) for run in runs):
             return
         fingerprints = Keys(launcher.hardware)
         if any(fingerprints.key(earlier.spec) != keys[earlier.folder] for run in runs for earlier in run.chain):

@@ -10,7 +10,7 @@ from orchestrator.checks.known_failures import independent_failures, is_known
 from orchestrator.checks.verdict import Judgement, Verdict
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
-from orchestrator.plan.spec import Pair, Plan, Refused
+from orchestrator.plan.spec import Pair, Plan, Refused, Wish
 from orchestrator.record.night import Night, Trend
 from orchestrator.record.run import Run
 
@@ -21,6 +21,14 @@ KNOWN_FAILURE = "known failure"
 class Outcome:
     run: Run
     cached: bool
+
+
+@dataclass
+class Needs:
+    """What a launch's verdicts still need."""
+
+    runs: list[str]  # by their folders
+    wishes: list[tuple[str, Wish]]  # follow-ups that have yet to be planned, by the names of their pairs
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,11 @@ from orchestrator.engine.script_output import missing_checkpoint
 from orchestrator.engine.torch_work import TorchWork
 from orchestrator.launchers import Job
 from orchestrator.launchers.gates import baselines_of
-from orchestrator.plan.spec import Plan, PlannedRun
+from orchestrator.plan.follow_ups import with_follow_ups
+from orchestrator.plan.placement import Placement
+from orchestrator.plan.spec import Pair, Plan, PlannedRun, Wish
+from orchestrator.plan.stored import save_plan
+from orchestrator.plan.write import write_run
 from orchestrator.record import files
 from orchestrator.record.run import BadRecord, Fault, Run, open_run, seal
 from orchestrator.store.cache import Cache, finished_run
@@ -23,6 +27,16 @@ _NO_STEP = Fault("no_step", "no optimizer step was taken", files.LOGS)
 
 def _how_it_ended(run: Run) -> str:
     return run.fault.kind.replace("_", " ") if run.fault else f"done in {run.seconds:.1f} s"
+
+
+def has_its_copies(run: PlannedRun, launch: Path) -> bool:
+    """Whether the batches and states that this run leaves or is given are still there. They go when a launch ends."""
+    for earlier in run.chain:
+        spec = earlier.spec
+        leaves = {files.BATCHES: spec.saves_batches, files.STATES: spec.retake and not spec.states_from}
+        if not all((launch / earlier.folder / name).exists() for name, does in leaves.items() if does):
+            return False
+    return True
 
 
 class Runner:
@@ -37,7 +51,7 @@ class Runner:
         work: TorchWork | None = None,
     ) -> None:
         """`keys` are by folder. With `fingerprints`, edits made while a run lasts keep it from being reused."""
-        self._plan, self._folder, self._keys, self._progress = plan, folder.resolve(), keys, progress
+        self.plan, self._folder, self._keys, self._progress = plan, folder.resolve(), keys, progress
         self.cache, self._fingerprints = cache, fingerprints
         self.work = work or TorchWork(plan)
         self._secrets = plan.secrets()
@@ -48,7 +62,7 @@ class Runner:
     def outstanding(self, wanted: Iterable[PlannedRun]) -> list[PlannedRun]:
         """Those of these runs, and of the runs that they need, that have no outcome yet, in the plan's order."""
         chained = {earlier for run in wanted for earlier in run.chain}
-        return [run for run in self._plan.all_runs if run in chained and run.folder not in self.outcomes]
+        return [run for run in self.plan.all_runs if run in chained and run.folder not in self.outcomes]
 
     def missing(self, wanted: Iterable[PlannedRun], *, keep_faults: bool = False) -> list[Job]:
         """What has to run. A run that only leaves a checkpoint has to only if one that resumes it does."""
@@ -68,18 +82,30 @@ class Runner:
         baseline = self.outcomes.get(run.folder.rpartition(f"/{files.NOISE}/")[0]) if run.spec.noise else None
         return baseline.run if baseline else None
 
-    def remove_unused(self) -> None:
-        """Removes the folders of the follow-ups that were not needed. A baseline's noise runs stay planned."""
-        only_for_follow_ups = {run.folder for run in self._plan.follow_up_runs}
-        for run in self._plan.all_runs:
+    def add_follow_ups(self, wishes: list[tuple[str, Wish]], placement: Placement, *, keep_files: bool) -> None:
+        """Plans them, and writes their runs. With `keep_files`, an earlier process may have done so already."""
+        known, self.plan = len(self.plan.follow_up_runs), with_follow_ups(self.plan, wishes, placement)
+        for run in self.plan.follow_up_runs[known:]:
+            derived = files.digest([self._keys[run.spec.origin or run.folder], run.spec.identity])
+            self._keys[run.folder] = self._fingerprints.key(run.spec) if self._fingerprints else derived
+            if not (keep_files and (self._folder / run.folder / files.SPEC).exists()):
+                write_run(run, self._folder)
+        save_plan(self._folder, self.plan, self._keys)
+
+    def close(self) -> None:
+        """Every verdict is final, so what one run left for another is of no more use."""
+        for run in self.plan.all_runs:
             folder = self._folder / run.folder
             if run.folder in self.outcomes:
-                continue
-            if self._noise_of(run):
-                if not finished_run(folder, self._keys[run.folder]):
-                    (folder / files.MANIFEST).unlink(missing_ok=True)  # it would be the noise of an earlier baseline
-            elif run.folder in only_for_follow_ups and not any(folder.rglob(files.MANIFEST)):
-                shutil.rmtree(folder, ignore_errors=True)
+                for handed_on in (files.BATCHES, files.STATES):
+                    shutil.rmtree(folder / handed_on, ignore_errors=True)
+            elif self._noise_of(run) and not finished_run(folder, self._keys[run.folder]):
+                (folder / files.MANIFEST).unlink(missing_ok=True)  # it would be the noise of an earlier baseline
+        if not all(pair.closed for pair in self.plan.pairs):
+            points = (
+                dataclasses.replace(one, closed=True) if isinstance(one, Pair) else one for one in self.plan.points
+            )
+            save_plan(self._folder, dataclasses.replace(self.plan, points=tuple(points)), self._keys)
 
     def trim_cache(self) -> None:
         if self.cache:
@@ -100,7 +126,7 @@ class Runner:
 
     def _reuse(self, planned: PlannedRun) -> bool:
         folder, key = self._folder / planned.folder, self._keys[planned.folder]
-        run, source = finished_run(folder, key), "this folder"
+        run, source = finished_run(folder, key) if has_its_copies(planned, self._folder) else None, "this folder"
         if run is None and self.cache and planned.spec.cached:
             run, source = self.cache.restore(key, folder), "the cache"
         if run is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.checks.verdict import Judgement
-from orchestrator.engine.result import Outcome
+from orchestrator.engine.result import Needs, Outcome
 from orchestrator.engine.script_output import record_output
 from orchestrator.engine.threads import import_checks, one_thread
 from orchestrator.plan.spec import Plan
@@ -49,24 +49,23 @@ class _Work:
         from orchestrator.engine.judging import Judging
 
         self._outcomes.update(outcomes)
-        self._judging = self._judging or Judging(self._plan, self._outcomes)
+        self._judging = self._judging or Judging(self._outcomes)
         return self._judging
 
     def has_failed_so_far(self, outcomes: dict[str, Outcome], candidate: str, written_in: Path, step: int) -> bool:
         judging = self._judging_with(outcomes)
         with one_thread():
-            return judging.has_failed_so_far(candidate, written_in, step)
+            return judging.has_failed_so_far(self._plan, candidate, written_in, step)
 
-    def advance(self, outcomes: dict[str, Outcome]) -> list[str]:
+    def advance(self, plan: Plan, outcomes: dict[str, Outcome]) -> Needs:
         judging = self._judging_with(outcomes)
         with one_thread():
-            return [run.folder for run in judging.advance()]
+            return judging.advance(plan)
 
-    def judgements(self, outcomes: dict[str, Outcome], review: "Review | None") -> list[Judgement]:
-        self.advance(outcomes)
-        assert self._judging
+    def judgements(self, plan: Plan, outcomes: dict[str, Outcome], review: "Review | None") -> list[Judgement]:
+        self.advance(plan, outcomes)
         with one_thread():
-            return [pair.judgement for pair in self._judging.results(review)]
+            return self._judging_with(outcomes).judgements(plan, review)
 
 
 class TorchWork:
@@ -110,10 +109,10 @@ class TorchWork:
     def has_failed_so_far(self, outcomes: dict[str, Outcome], candidate: str, written_in: Path, step: int) -> bool:
         return self._call("has_failed_so_far", outcomes, candidate, written_in, step)
 
-    def advance(self, outcomes: dict[str, Outcome]) -> list[str]:
-        """Judges all that has been run, and returns the folders of the runs that are needed next."""
-        return self._call("advance", outcomes)
+    def advance(self, plan: Plan, outcomes: dict[str, Outcome]) -> Needs:
+        """Judges all that has been run. The plan has the follow-ups that were wished for so far."""
+        return self._call("advance", plan, outcomes)
 
-    def judgements(self, outcomes: dict[str, Outcome], review: "Review | None") -> list[Judgement]:
+    def judgements(self, plan: Plan, outcomes: dict[str, Outcome], review: "Review | None") -> list[Judgement]:
         """The judgement of each of the plan's points. A review has to be one that can be pickled."""
-        return self._call("judgements", outcomes, review)
+        return self._call("judgements", plan, outcomes, review)

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from orchestrator import paths
 from orchestrator.checks.verdict import Judgement
-from orchestrator.engine.result import Outcome, PairResult
+from orchestrator.engine.result import Needs, Outcome, PairResult
 from orchestrator.engine.torch_work import TorchWork
 from orchestrator.fingerprint import tree_identity
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
@@ -24,11 +24,11 @@ _NOT_JUDGED = ("overrides", "baseline", "candidate", "noise", "follow_ups")  # t
 
 @dataclass(frozen=True)
 class _Round:
-    """What came of judging some runs: a need for more of them, or the judgement of every point."""
+    """What came of judging some runs: a need for more, or the judgement of every point."""
 
     __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
-    needed: list[str]
+    needs: Needs
     judgements: list[Judgement]
 
 
@@ -49,9 +49,8 @@ def _was_compared(judgement: Judgement) -> bool:
 
 
 class Verdicts:
-    def __init__(self, plan: Plan, outcomes: dict[str, Outcome], work: TorchWork, cache: Cache | None) -> None:
-        self._plan, self._outcomes, self._work = plan, outcomes, work
-        self._judged = {run.folder: run for pair in plan.pairs for run in _runs_of(pair)}
+    def __init__(self, outcomes: dict[str, Outcome], work: TorchWork, cache: Cache | None) -> None:
+        self._outcomes, self._work = outcomes, work
         self._cache = cache
         self._new: dict[str, _Round] = {}
 
@@ -60,48 +59,49 @@ class Verdicts:
         return TypeAdapter(_Round)
 
     @functools.cached_property
-    def _question(self) -> str:
-        points = [_describe(point) if isinstance(point, Pair) else point for point in self._plan.points]
-        return files.digest([repr(points), tree_identity(paths.PACKAGE), importlib.metadata.version("torch")])
+    def _judge(self) -> str:
+        return files.digest([tree_identity(paths.PACKAGE), importlib.metadata.version("torch")])
 
-    def _key(self) -> str | None:
+    def _key(self, plan: Plan) -> str | None:
         """A digest of all that the judge would be given now; None if that is not to be remembered."""
-        runs = {folder: outcome.run for folder, outcome in self._outcomes.items() if folder in self._judged}
-        if self._cache is None or not all(self._judged[folder].spec.cached for folder in runs):
+        judged = {run.folder: run for pair in plan.pairs for run in _runs_of(pair)}
+        runs = {folder: outcome.run for folder, outcome in self._outcomes.items() if folder in judged}
+        if self._cache is None or not all(judged[folder].spec.cached for folder in runs):
             return None
         if not all(run.cacheable and not run.fault for run in runs.values()):
             return None
         manifests = {folder: files.file_digest(run.folder / files.MANIFEST) for folder, run in runs.items()}
-        return files.digest([self._question, manifests])
+        points = [_describe(point) if isinstance(point, Pair) else point for point in plan.points]
+        return files.digest([self._judge, repr(points), manifests])
 
     def _recall(self, key: str | None) -> _Round | None:
         text = self._cache.recall(key) if self._cache and key else None
         return self._adapter.validate_json(text) if text else None
 
-    def _remember(self, cache: Cache) -> None:
-        secrets = self._plan.secrets()
+    def _remember(self, plan: Plan, cache: Cache) -> None:
+        secrets = plan.secrets()
         for key, found in self._new.items():
             text = self._adapter.dump_json(found, warnings=False).decode()
             if secrets.hide(text) == text:
                 cache.remember(key, text)
 
-    def advance(self) -> list[PlannedRun]:
-        """The runs that are needed next: none once every verdict is final."""
-        key = self._key()
+    def advance(self, plan: Plan) -> Needs:
+        """What is needed next: nothing once every verdict is final."""
+        key = self._key(plan)
         found = self._recall(key)
         if found is None:
-            found = _Round(self._work.advance(self._outcomes), [])
-            if key and found.needed:
+            found = _Round(self._work.advance(plan, self._outcomes), [])
+            if key and (found.needs.runs or found.needs.wishes):
                 self._new[key] = found
-        return [self._judged[folder] for folder in found.needed]
+        return found.needs
 
-    def results(self, review: "Review | None") -> list[PairResult]:
-        key = None if review else self._key()
+    def results(self, plan: Plan, review: "Review | None") -> list[PairResult]:
+        key = None if review else self._key(plan)
         found = self._recall(key)
         if found is None:
-            found = _Round([], self._work.judgements(self._outcomes, review))
-            judged = zip(self._plan.points, found.judgements, strict=True)
+            found = _Round(Needs([], []), self._work.judgements(plan, self._outcomes, review))
+            judged = zip(plan.points, found.judgements, strict=True)
             if self._cache and key and all(_was_compared(one) for point, one in judged if isinstance(point, Pair)):
                 self._new[key] = found
-                self._remember(self._cache)
-        return list(map(PairResult, self._plan.points, found.judgements))
+                self._remember(plan, self._cache)
+        return list(map(PairResult, plan.points, found.judgements))

@@ -1,9 +1,9 @@
 """Judges a baseline against its golden, with the noise that the baseline has today."""
 
 from orchestrator.checks.case import Case
+from orchestrator.checks.finding import Check
 from orchestrator.checks.judge import judge
 from orchestrator.checks.numeric.noise import Sample
-from orchestrator.checks.verdict import Check
 from orchestrator.config.schema import CheckName, Checks
 from orchestrator.record.run import Run
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.checks.verdict import Check, Judgement, with_checks
+from orchestrator.checks.finding import Check
+from orchestrator.checks.verdict import Judgement, with_checks
 from orchestrator.errors import UsageError
 from orchestrator.history.golden_file import (
     DROPOUT_OFF,

@@ -11,7 +11,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checks.verdict import Check, with_checks
+from orchestrator.checks.finding import Check
+from orchestrator.checks.verdict import with_checks
 from orchestrator.config.schema import SIDES, History, Request
 from orchestrator.engine.result import PairResult, Past, Result
 from orchestrator.errors import UsageError

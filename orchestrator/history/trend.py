@@ -4,7 +4,7 @@ import statistics
 from datetime import datetime
 from typing import Any
 
-from orchestrator.checks.verdict import Check
+from orchestrator.checks.finding import Check
 from orchestrator.config.schema import SIDES, History
 from orchestrator.record.night import Night, PairNight, Trend
 

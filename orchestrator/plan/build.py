@@ -21,7 +21,6 @@ from orchestrator.paths import cache_folder
 from orchestrator.plan import differences
 from orchestrator.plan.cuda_shapes import cuda_impossibilities, default_seq_len
 from orchestrator.plan.dropout import dropout_notes, keeps_dropout
-from orchestrator.plan.follow_ups import plan_follow_ups
 from orchestrator.plan.inputs.reader import InputReader, Inputs
 from orchestrator.plan.inputs.tiny import NoTinyModel
 from orchestrator.plan.layout import segments
@@ -168,16 +167,10 @@ class _Planner:
             noise=runs.noise,
             noise_on_demand=not (needs_noise or self._placement.queues),
             controls=point.config.controls,
+            estimate=point.config.estimate,
             group=point.group,
             known_failure=known if known.reason and fnmatch.fnmatchcase(label(point.axes), known.pairs) else None,
         )
-
-    def with_follow_ups(self, pair: Pair | Refused, point: Point) -> Pair | Refused:
-        """Call once every pair has been planned, so that a follow-up shares what another pair runs anyway."""
-        if isinstance(pair, Refused):
-            return pair
-        follow_ups = plan_follow_ups(pair, self.runs, self._placement, point.config.estimate)
-        return dataclasses.replace(pair, follow_ups=follow_ups)
 
     def plan(self, point: Point) -> Pair | Refused:
         needs_probe = [name for name in point.config.checks.require if name not in ("loss", "grad_norm")]
@@ -237,7 +230,6 @@ def build_plan(request: Request, placement: Placement, *, fetch_weights: bool) -
         name=request.name,
         program=request.program,
         launcher=request.config.launcher,
-        points=tuple(map(planner.with_follow_ups, points, request.points)),
+        points=points,
         runs=runs,
-        follow_up_runs=planner.runs.so_far()[len(runs) :],
     )

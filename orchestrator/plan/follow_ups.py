@@ -1,27 +1,25 @@
-"""Plans the pairs that may have to follow a pair: in fp32, rewound, with dropout off, or with replayed batches."""
+"""Plans the follow-ups that a launch's verdicts call for, and says how many runs they can come to at the most."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from orchestrator.config.schema import Estimating
 from orchestrator.config.side import Layout, MixedPrecision
 from orchestrator.plan.cuda_shapes import cuda_impossibilities
-from orchestrator.plan.differences import differences
+from orchestrator.plan.differences import differences, unprovable
 from orchestrator.plan.placement import Placement
 from orchestrator.plan.rules import impossibilities
-from orchestrator.plan.runs import Runs, noise_kinds
-from orchestrator.plan.spec import FollowUp, Pair, RunSpec
-from orchestrator.record.spec import Rewind
+from orchestrator.plan.runs import Runs, given_by, noise_kinds
+from orchestrator.plan.spec import FollowUp, Pair, PairRuns, Plan, PlannedRun, RunSpec, Wish
+from orchestrator.record.spec import NoiseKind
 
 AnyLayout = TypeVar("AnyLayout", bound=Layout)
 
-# Free steps between two rewinds expose stale weights, and move tensors that start at zero. Sides that are meant to
-# differ part too quickly to have any.
-_REWIND_EVERY = {"rounding": 4, "approximate": 1}
+MOST_FOLLOW_UPS = 8  # of one pair
+MOST_REWINDS = 4  # of one pair in one precision
 
 
 def _without_mixed_precision(layout: AnyLayout) -> AnyLayout:
@@ -69,52 +67,88 @@ def _may_read_other_batches(pair: Pair) -> bool:
     return other_code and ours.side.recipe.name == theirs.side.recipe.name == "trainer"
 
 
-@dataclass(frozen=True)
-class _FollowUps:
-    pair: Pair
-    runs: Runs
-    placement: Placement
-    estimate: Estimating
-
-    def planned(self, controls: tuple[str, ...], ours: RunSpec, theirs: RunSpec) -> FollowUp:
-        pair = self.pair
-        if "rewind" in controls:
-            anchors = sorted({*ours.side.checkpoint.at, *theirs.side.checkpoint.at})
-            rewound = functools.partial(dataclasses.replace, rewind=Rewind(_REWIND_EVERY[pair.level], anchors))
-            ours, theirs = ours.in_each_segment(rewound), theirs.in_each_segment(rewound)
-        # The pair as asked has shown that the baseline repeats itself. On a GPU a repeat is a part of the noise.
-        roundings = pair.checks.noise.runs if pair.level == "rounding" else 0
-        noise = noise_kinds(ours, repeat=ours.device == "cuda" and roundings > 0, roundings=roundings)
-        return FollowUp(controls, self.runs.of_pair(pair.name, ours, theirs, noise, f".{'-'.join(controls)}"))
-
-    def sharper(self, under: tuple[str, ...], *sides: RunSpec) -> Iterator[FollowUp]:
-        """`under` names the controls that these sides have already."""
-        level, controls = self.pair.level, self.pair.controls
-        if level == "rounding" and controls.fp32 and any(map(_may_use_low_precision, sides)):
-            ours, theirs = (spec.in_each_segment(_in_fp32) for spec in sides)
-            if refusal := next(_obstacles_to_a_twin(ours, theirs, self.placement, self.estimate), None):
-                yield FollowUp((*under, "fp32"), None, refusal)
-            else:
-                yield self.planned((*under, "fp32"), ours, theirs)
-                if controls.rewind:
-                    yield self.planned((*under, "fp32", "rewind"), ours, theirs)
-        if level != "exact" and controls.rewind:
-            yield self.planned((*under, "rewind"), *sides)
-
-    def all(self) -> Iterator[FollowUp]:
-        pair = self.pair
-        ours = pair.baseline.spec
-        theirs = dataclasses.replace(pair.candidate.spec, weights_from=None, batches_from=None)
-        yield from self.sharper((), ours, theirs)
-        if pair.controls.replay == "auto" and _may_read_other_batches(pair):
-            yield self.planned(("replay",), dataclasses.replace(ours, saves_batches=True), theirs)
-        scripts = ours.side.is_script and theirs.side.is_script
-        if pair.controls.dropout_off == "auto" and scripts and not ours.dropout_off:
-            turned_off = functools.partial(dataclasses.replace, dropout_off=True)
-            sides = ours.in_each_segment(turned_off), theirs.in_each_segment(turned_off)
-            yield self.planned(("dropout_off",), *sides)
-            yield from self.sharper(("dropout_off",), *sides)
+def possible_controls(pair: Pair) -> set[str]:
+    """Those that the pair's settings allow, and that could do anything for it."""
+    settings, ours, theirs = pair.controls, pair.baseline.spec, pair.candidate.spec
+    scripts = ours.side.is_script and theirs.side.is_script
+    possible = {
+        "fp32": pair.level == "rounding" and settings.fp32 and any(map(_may_use_low_precision, (ours, theirs))),
+        "rewind": pair.level != "exact" and settings.rewind,
+        "replay": settings.replay == "auto" and _may_read_other_batches(pair),
+        "dropout_off": settings.dropout_off == "auto" and scripts and not ours.dropout_off,
+        "coverage": unprovable(pair.differences) == list(pair.differences),
+    }
+    return {name for name, is_possible in possible.items() if is_possible and pair.checks.probe}
 
 
-def plan_follow_ups(pair: Pair, runs: Runs, placement: Placement, estimate: Estimating) -> tuple[FollowUp, ...]:
-    return tuple(_FollowUps(pair, runs, placement, estimate).all()) if pair.checks.probe else ()
+def most_follow_up_runs(plan: Plan) -> list[PlannedRun]:
+    """For each run that follow-ups can add, the run that it would be made from. Pairs that share one need fewer."""
+    found = []
+    for pair in plan.pairs:
+        possible = possible_controls(pair)
+        rewinds = MOST_REWINDS * (1 + ("fp32" in possible)) if "rewind" in possible else 0
+        count = min(MOST_FOLLOW_UPS, rewinds + len(possible - {"rewind"}))
+        found += count * [segment for run in pair.runs for segment in run.segments]
+    return found
+
+
+def _made_from(run: PlannedRun) -> RunSpec:
+    """The run's spec, free of what it took from its baseline."""
+    spec = None
+    for segment in run.segments:
+        spec = dataclasses.replace(segment.spec, previous=spec, origin=segment.folder)
+    assert spec
+    return dataclasses.replace(spec, weights_from=None, batches_from=None)
+
+
+def _changed(spec: RunSpec, **changes: object) -> RunSpec:
+    return spec.in_each_segment(functools.partial(dataclasses.replace, **changes))
+
+
+def _granted(pair: Pair, wish: Wish, runs: Runs, placement: Placement) -> Pair:
+    controls, suffix = wish.controls, f".{'-'.join(wish.controls)}"
+    sides, refusal = [_made_from(pair.baseline), _made_from(pair.candidate)], wish.refusal
+    if "dropout_off" in controls:
+        sides = [_changed(spec, dropout_off=True) for spec in sides]
+    if "coverage" in controls:
+        sides = [_changed(spec, traces_code=True) for spec in sides]
+    if "replay" in controls:
+        sides[0] = dataclasses.replace(sides[0], saves_batches=True)
+    if "fp32" in controls:
+        sides = [spec.in_each_segment(_in_fp32) for spec in sides]
+        refusal = refusal or next(_obstacles_to_a_twin(sides[0], sides[1], placement, pair.estimate), "")
+    if refusal:
+        return dataclasses.replace(pair, follow_ups=(*pair.follow_ups, FollowUp(controls, None, refusal)))
+
+    # The pair as asked has shown that the baseline repeats itself. On a GPU a repeat is a part of the noise.
+    ours, theirs = sides
+    roundings = pair.checks.noise.runs if pair.level == "rounding" and "coverage" not in controls else 0
+    noise = noise_kinds(ours, repeat=ours.device == "cuda" and roundings > 0, roundings=roundings)
+    if wish.retake is None:
+        planned = runs.of_pair(pair.name, ours, theirs, noise, suffix)
+    else:
+        leader = runs.named(_changed(ours, retake=dataclasses.replace(wish.retake, nudged=[])), "baseline", suffix)
+        if wish.as_repeat:
+            others = (run for run in pair.noise if run.spec.noise != NoiseKind("repeat"))
+            return dataclasses.replace(pair, noise=(leader, *others))
+
+        def follower(spec: RunSpec, name: str) -> PlannedRun:
+            spec, after = given_by(leader, _changed(spec, retake=wish.retake))
+            return runs.named(spec, name, suffix, after)
+
+        # With moved weights the baseline follows the leader too, so every other step stays what it was.
+        baseline = follower(ours, "baseline") if wish.retake.nudged else leader
+        planned = PairRuns(baseline, follower(theirs, pair.name), runs.noise_of(leader, noise))
+    return dataclasses.replace(pair, follow_ups=(*pair.follow_ups, FollowUp(controls, planned)))
+
+
+def with_follow_ups(plan: Plan, wishes: Sequence[tuple[str, Wish]], placement: Placement) -> Plan:
+    """`wishes` go by the names of their pairs. A follow-up shares any run that the plan has already."""
+    runs, by_pair = Runs(plan.all_runs, unshared=plan.stoppable), dict(wishes)
+    points = tuple(
+        _granted(point, by_pair[point.name], runs, placement)
+        if isinstance(point, Pair) and point.name in by_pair
+        else point
+        for point in plan.points
+    )
+    return dataclasses.replace(plan, points=points, follow_up_runs=(*plan.follow_up_runs, *runs.so_far()))

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 from orchestrator.paths import file_name
 from orchestrator.plan.names import Names
 from orchestrator.plan.spec import PairRuns, PlannedRun, RunSpec
 from orchestrator.record import files
 from orchestrator.record.spec import NoiseKind
+from orchestrator.secrets import HIDDEN
 
 
 def noise_kinds(baseline: RunSpec, *, repeat: bool, roundings: int) -> list[NoiseKind]:
@@ -19,46 +21,60 @@ def noise_kinds(baseline: RunSpec, *, repeat: bool, roundings: int) -> list[Nois
     return kinds
 
 
-def _starting_from(baseline: PlannedRun, spec: RunSpec) -> tuple[RunSpec, PlannedRun | None]:
+def given_by(baseline: PlannedRun, spec: RunSpec) -> tuple[RunSpec, PlannedRun | None]:
     """The run that is given what the baseline saves for others, and the run that it must then wait for."""
     if baseline.spec.saves_weights:
         spec = dataclasses.replace(spec, saves_weights=False, weights_from=baseline.spec.identity)
     if baseline.spec.saves_batches:
         spec = dataclasses.replace(spec, saves_batches=False, batches_from=baseline.spec.identity)
+    if baseline.spec.retake:
+        spec = spec.in_each_segment(functools.partial(dataclasses.replace, states_from=baseline.spec.identity))
     return spec, baseline if spec.follows_baseline else None
 
 
+def _sameness(spec: RunSpec) -> tuple[str, str | None]:
+    """A stored plan has lost its secrets, so runs that had any are told apart by the runs that they are made from."""
+    return spec.identity, spec.origin if any(HIDDEN in value for value in spec.side.env.values()) else None
+
+
 class Runs:
-    def __init__(self) -> None:
-        self._planned: dict[str, PlannedRun] = {}
-        self._folders = Names()
+    def __init__(self, earlier: Iterable[PlannedRun] = (), unshared: Iterable[PlannedRun] = ()) -> None:
+        """The `earlier` runs were planned before. Of those, the `unshared` can serve no other pair."""
+        self._planned: dict[tuple[str, str | None], PlannedRun] = {}
+        self._new: list[PlannedRun] = []
+        self._folders, kept_apart = Names(), set(unshared)
+        for run in earlier:
+            self._folders.unique(run.name)
+            if run not in kept_apart:
+                self._planned[_sameness(run.spec)] = run
 
     def so_far(self) -> tuple[PlannedRun, ...]:
-        """Each comes after the run that it needs."""
-        return tuple(self._planned.values())
+        """Those that were planned here. Each comes after the run that it needs."""
+        return tuple(self._new)
 
-    def _named(self, spec: RunSpec, name: str, suffix: str, after: PlannedRun | None = None) -> PlannedRun:
-        if spec.identity in self._planned:
-            return self._planned[spec.identity]
+    def named(self, spec: RunSpec, name: str, suffix: str, after: PlannedRun | None = None) -> PlannedRun:
+        if _sameness(spec) in self._planned:
+            return self._planned[_sameness(spec)]
         safe = file_name(name) + suffix
         if spec.side.is_script:  # its {output_dir} may end up in a Hydra override, or in a list
             safe = safe.replace("=", "-").replace(",", "_")
         return self._add(spec, f"runs/{self._folders.unique(safe)}", after)
 
     def _add(self, spec: RunSpec, folder: str, after: PlannedRun | None = None) -> PlannedRun:
-        if spec.identity not in self._planned:
+        if _sameness(spec) not in self._planned:
             if earlier := spec.previous:
-                after = self._add(earlier, f"{folder.partition('+to_step_')[0]}+to_step_{earlier.last_step}")
-            self._planned[spec.identity] = PlannedRun(folder, spec, after)
-        return self._planned[spec.identity]
+                after = self._add(earlier, f"{folder.partition('+to_step_')[0]}+to_step_{earlier.last_step}", after)
+            self._planned[_sameness(spec)] = run = PlannedRun(folder, spec, after)
+            self._new.append(run)
+        return self._planned[_sameness(spec)]
+
+    def noise_of(self, baseline: PlannedRun, kinds: list[NoiseKind]) -> tuple[PlannedRun, ...]:
+        plain, after = given_by(baseline, dataclasses.replace(baseline.spec, list_imports=False))
+        specs = (plain.in_each_segment(functools.partial(dataclasses.replace, noise=kind)) for kind in kinds)
+        folders = (f"{baseline.folder}/{files.NOISE}/{kind.name}" for kind in kinds)
+        return tuple(self._add(spec, folder, after) for spec, folder in zip(specs, folders, strict=True))
 
     def of_pair(self, name: str, ours: RunSpec, theirs: RunSpec, noise: list[NoiseKind], suffix: str = "") -> PairRuns:
-        baseline = self._named(ours, "baseline", suffix)
-        theirs, after = _starting_from(baseline, theirs)
-        candidate = self._named(theirs, name, suffix, after)
-        plain, after = _starting_from(baseline, dataclasses.replace(ours, list_imports=False))
-        noise_runs = []
-        for kind in noise:
-            spec = plain.in_each_segment(functools.partial(dataclasses.replace, noise=kind))
-            noise_runs.append(self._add(spec, f"{baseline.folder}/{files.NOISE}/{kind.name}", after))
-        return PairRuns(baseline, candidate, tuple(noise_runs))
+        baseline = self.named(ours, "baseline", suffix)
+        theirs, after = given_by(baseline, theirs)
+        return PairRuns(baseline, self.named(theirs, name, suffix, after), self.noise_of(baseline, noise))

@@ -9,7 +9,16 @@ from typing import Any, Literal
 
 from orchestrator import paths
 from orchestrator.config import trees
-from orchestrator.config.schema import Checks, Controls, Golden, History, KnownFailure, LauncherConfig, Level
+from orchestrator.config.schema import (
+    Checks,
+    Controls,
+    Estimating,
+    Golden,
+    History,
+    KnownFailure,
+    LauncherConfig,
+    Level,
+)
 from orchestrator.config.side import Side
 from orchestrator.plan.inputs.architecture import Architecture
 from orchestrator.plan.inputs.documents import Documents
@@ -17,7 +26,7 @@ from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.inputs.model import ModelSource
 from orchestrator.plan.layout import fsdp1_strategy, reshards
 from orchestrator.record import files
-from orchestrator.record.spec import NoiseKind, RecordedSpec, Rewind
+from orchestrator.record.spec import NoiseKind, RecordedSpec, Retake
 from orchestrator.secrets import Secrets
 
 Device = Literal["cpu", "cuda"]
@@ -68,7 +77,10 @@ class RunSpec:
     strict_kernels: bool = False  # on CUDA, only those that are deterministic
     force_fp32: bool = False  # whatever the script asks for
     dropout_off: bool = False  # in a script. A recipe's is turned off in its model's config
-    rewind: Rewind | None = None
+    retake: Retake | None = None  # a run with no `states_from` stores its states, for those that have one
+    states_from: str | None = None  # the identity of the run whose trained states this one is given
+    traces_code: bool = False
+    origin: str | None = None  # for a follow-up's run, the folder of the run that it is made from
     saves_weights: bool = False
     weights_from: str | None = None  # the identity of the run whose initial weights this one is given
     saves_batches: bool = False
@@ -102,13 +114,13 @@ class RunSpec:
 
     @property
     def cached(self) -> bool:
-        """The cache holds no checkpoints, weights or batches."""
-        hands_on = self.stop_after or self.saves_weights or self.saves_batches
+        """The cache holds no checkpoints, weights, batches or states."""
+        hands_on = self.stop_after or self.saves_weights or self.saves_batches or self.retake
         return self.may_cache and not (hands_on or self.follows_baseline)
 
     @property
     def follows_baseline(self) -> bool:
-        return bool(self.weights_from or self.batches_from)
+        return bool(self.weights_from or self.batches_from or self.states_from)
 
     def takes(self, placeholder: str) -> bool:
         return not self.side.is_script or any(f"{{{placeholder}}}" in word for word in self.side.recipe.words)
@@ -168,7 +180,9 @@ class RunSpec:
             "strict_kernels": self.strict_kernels,
             "force_fp32": self.force_fp32,
             "dropout_off": self.dropout_off,
-            "rewind": dataclasses.asdict(self.rewind) if self.rewind else None,
+            "retake": dataclasses.asdict(self.retake) if self.retake else None,
+            "states_from": self.states_from,
+            "traces_code": self.traces_code,
             "probe": self.probe,
             "noise": dataclasses.asdict(self.noise) if self.noise else None,
         }
@@ -191,6 +205,11 @@ class PlannedRun:
     @property
     def chain(self) -> list["PlannedRun"]:
         return [*(self.after.chain if self.after else ()), self]
+
+    @property
+    def segments(self) -> list["PlannedRun"]:
+        """The runs that this one resumes, and then itself."""
+        return self.chain[-len(self.spec.segments) :]
 
     @property
     def name(self) -> str:
@@ -217,9 +236,18 @@ class PairRuns:
 
 
 @dataclass(frozen=True)
-class FollowUp:
-    """The same pair under some controls. It runs only if the pair's verdict needs it."""
+class Wish:
+    """The follow-up that a pair's verdict needs next: the same pair under these controls."""
 
+    controls: tuple[str, ...]
+    retake: Retake | None = None
+    refusal: str = ""  # why it cannot be had
+    # Whether only its baseline is wanted so far, which also serves as the plain repeat among the pair's noise runs.
+    as_repeat: bool = False
+
+
+@dataclass(frozen=True)
+class FollowUp:
     controls: tuple[str, ...]
     runs: PairRuns | None
     refusal: str = ""  # why it has no runs
@@ -240,7 +268,10 @@ class Pair:
     group: str = ""
     known_failure: KnownFailure | None = None
     controls: Controls = dataclasses.field(default_factory=Controls)
-    follow_ups: tuple[FollowUp, ...] = ()
+    estimate: Estimating = dataclasses.field(default_factory=Estimating)  # by which a follow-up has to fit
+    follow_ups: tuple[FollowUp, ...] = ()  # in the order in which its verdict called for them
+    closed: bool = False  # whether its launch has ended, so that it gets no more of them
+    proves_switches: bool = True  # whether a switch must leave a trace. Launches before this rule did not look
     noise_on_demand: bool = False  # whether noise runs are made only if the two sides do not settle the verdict
 
     @property
@@ -279,7 +310,7 @@ class Plan:
     launcher: LauncherConfig
     points: tuple[Pair | Refused, ...]
     runs: tuple[PlannedRun, ...]
-    follow_up_runs: tuple[PlannedRun, ...] = ()  # those that only follow-ups need
+    follow_up_runs: tuple[PlannedRun, ...] = ()  # those that only follow-ups need, so far
     metadata: LaunchMetadata = dataclasses.field(default_factory=LaunchMetadata)
 
     @property
@@ -289,10 +320,9 @@ class Plan:
     @functools.cached_property
     def stoppable(self) -> tuple[PlannedRun, ...]:
         """The candidates that `checks.stop_early` may stop, which start once their baselines have ended."""
-        needed_whole = {run.after for run in self.all_runs}
+        needed_whole = {run.after for run in self.runs}
         for pair in self.pairs:
             needed_whole.update((pair.baseline, *pair.noise))
-            needed_whole.update(run for follow_up in pair.follow_ups for run in follow_up.runs or ())
             if pair.candidate.spec.previous or not pair.checks.stop_early:
                 needed_whole.add(pair.candidate)
         return tuple(dict.fromkeys(pair.candidate for pair in self.pairs if pair.candidate not in needed_whole))

@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config import trees
-from orchestrator.config.schema import SIDES, Checks, Controls, KnownFailure, LauncherConfig, Level
+from orchestrator.config.schema import SIDES, Checks, Controls, Estimating, KnownFailure, LauncherConfig, Level
 from orchestrator.errors import UsageError
 from orchestrator.plan.inputs.documents import Documents
 from orchestrator.plan.spec import FollowUp, LaunchMetadata, Pair, PairRuns, Plan, PlannedRun, Refused, RunSpec
 from orchestrator.record import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 listed every follow-up that a pair might come to need
 FILE = "plan.json"
 
 
@@ -49,7 +49,10 @@ class _Pair:
     group: str
     known_failure: KnownFailure | None
     controls: Controls = dataclasses.field(default_factory=Controls)
+    estimate: Estimating = dataclasses.field(default_factory=Estimating)
     follow_ups: tuple[_FollowUp, ...] = ()
+    closed: bool = False
+    proves_switches: bool = True
     noise_on_demand: bool = False
 
 
@@ -107,6 +110,30 @@ def _with_documents(run: _Run, folder: Path) -> _Run:
     return dataclasses.replace(run, spec=dataclasses.replace(run.spec, documents=documents))
 
 
+def _from_version_1(document: _Document, folder: Path) -> _Document:
+    """Keeps of each pair the runs that were made. Its rewinds went back to the initial weights."""
+
+    def was_made(name: str) -> bool:
+        return (folder / name / files.MANIFEST).exists()
+
+    points: list[_Pair | Refused] = []
+    for point in document.points:
+        if isinstance(point, _Pair):
+            follow_ups = tuple(
+                _FollowUp(
+                    tuple("initial_weights" if name == "rewind" else name for name in one.controls),
+                    [name for name in one.runs if was_made(name)],
+                    "",
+                )
+                for one in point.follow_ups
+                if one.runs and all(map(was_made, one.runs[:2]))
+            )
+            noise = tuple(filter(was_made, point.noise)) if point.noise_on_demand else point.noise
+            point = dataclasses.replace(point, noise=noise, follow_ups=follow_ups, closed=True, proves_switches=False)
+        points.append(point)
+    return dataclasses.replace(document, points=points)
+
+
 def load_plan(folder: Path, *, with_documents: bool = False) -> tuple[Plan, dict[str, str]]:
     """The plan, and the key of each run by its folder."""
     try:
@@ -117,13 +144,15 @@ def load_plan(folder: Path, *, with_documents: bool = False) -> tuple[Plan, dict
         raise UsageError(f"{folder} holds no launch: it has no {FILE}. Give a launch's output_dir.") from None
     except (ValueError, KeyError, TypeError, ValidationError):
         raise UsageError(f"{folder / FILE} is damaged.") from None
+    if version == 1:
+        document = _from_version_1(document, folder)
     runs: dict[str, PlannedRun] = {}
     for run in document.runs:
         run = _with_documents(run, folder) if with_documents else run
         after = runs[run.after] if run.after else None
         runs[run.folder] = PlannedRun(
             run.folder,
-            dataclasses.replace(run.spec, previous=after.spec if after and not run.spec.follows_baseline else None),
+            dataclasses.replace(run.spec, previous=after.spec if after and after.spec.stop_after else None),
             after,
         )
 

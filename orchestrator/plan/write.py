@@ -39,10 +39,12 @@ exec env {shlex.join(variables)} \\
 def write_run(run: PlannedRun, output: Path) -> None:
     spec, folder = run.spec, output / run.folder
     after = os.path.relpath(run.after.folder, run.folder) if run.after else None
+    leader = run.segments[0].after if spec.states_from else None
     places = {
         "previous_folder": after if spec.previous else None,
         "weights_folder": after if spec.weights_from else None,
         "batches_folder": after if spec.batches_from else None,
+        "states_folders": [os.path.relpath(part.folder, run.folder) for part in leader.segments] if leader else [],
     }
     files.write_json(folder / files.SPEC, spec.settings | places)
     files.write_bytes(folder / files.ACCELERATE_CONFIG, to_yaml(accelerate_config(spec, folder.absolute())).encode())
@@ -51,4 +53,4 @@ def write_run(run: PlannedRun, output: Path) -> None:
     files.write_bytes(folder / files.COMMAND, _command(spec).encode(errors="surrogateescape"))
     (folder / files.COMMAND).chmod(0o755)
     if spec.documents:
-        files.write_bytes(folder / files.DOCUMENTS, spec.documents.lines.encode())
+        files.write_bytes(folder / files.DOCUMENTS, spec.documents.lines.encode(), private=True)

@@ -27,6 +27,7 @@ SCRIPT_OUTPUT = "output"
 AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
 START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
 BATCHES = f"{SCRIPT_OUTPUT}/.batches"  # a baseline's, for the runs that replay them
+STATES = f"{SCRIPT_OUTPUT}/.states"  # a baseline's, for the runs that take their steps from them
 PROGRESS = f"{SCRATCH}/progress"
 OWN_PORT = f"{SCRATCH}/port"
 CRASHED = f"{SCRATCH}/crashed"
@@ -89,10 +90,27 @@ def probe_state(moment: str, step: int) -> str:
     return f"{PROBE}/{moment}{step:06d}.safetensors"
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def probe_state_errors(rank: int | str, first_step: int | str) -> str:
+    return f"{PROBE}/state_errors{rank}-from{first_step}.safetensors"
+
+
+def probe_code(rank: int | str) -> str:
+    """The lines of code that a rank ran, in a follow-up that looks for the trace of a switch."""
+    return f"{PROBE}/code{rank}.safetensors"
+
+
+def private_folder(path: Path) -> Path:
+    """Makes a folder for copies of a user's data, which its owner alone can enter."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}")  # ranks on two nodes may write one file
     try:
+        if private:
+            temporary.touch(0o600)
         temporary.write_bytes(content)
         temporary.replace(path)
     finally:

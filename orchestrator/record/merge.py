@@ -81,9 +81,8 @@ class Merge:
     def _merge_step(self, number: int) -> None:
         if self._has_new_tensors(number):
             self._learn_tensors()
-        rewound = "start.sketch" in self._read(number, 0).tensors
-        quantities = ("gradient", "clipping", "weights", *(["start"] if rewound else []))
-        sums = {quantity: self._sum(quantity, number) for quantity in quantities}
+        sums = {quantity: self._sum(quantity, number) for quantity in ("gradient", "clipping", "weights")}
+        around_control: dict[str, TensorSum] = {}  # the weights before and after a control replaced them
         activations, batch = {quantity: StagedActivationSum(quantity) for quantity in _ACTIVATIONS}, BatchSum()
         rates = torch.full((len(self._model.parameters),), math.nan, dtype=torch.float64)
         in_training = torch.zeros(len(rates), dtype=torch.bool)
@@ -91,6 +90,9 @@ class Merge:
         for rank in self._ranks:
             step = self._read(number, rank)
             rows = self._rows[rank][: len(step["lr"])]
+            replacing = [quantity for quantity in ("own", "given") if f"{quantity}.sketch" in step.tensors]
+            for quantity in replacing:
+                around_control.setdefault(quantity, self._sum(quantity, number)).add(rank, step, rows)
             for tensor_sum in sums.values():
                 tensor_sum.add(rank, step, rows)
             for activation_sum in activations.values():
@@ -104,15 +106,19 @@ class Merge:
         for field, table in weights.items():
             table[~in_training] = self._weights[field][~in_training]
         # Sketches are linear, so no rank ever keeps a copy of its weights to find the update.
-        before = self._weights["sketch"]
-        if rewound:
-            before = sums["start"].result()["sketch"].where(in_training[:, None], before)
-        tensors = _named("update", weights | {"sketch": weights["sketch"] - before})
+        update = weights | {"sketch": weights["sketch"] - self._weights["sketch"]}
+        if around_control:
+            own, given = around_control["own"].result(), around_control["given"].result()
+            update["sketch"] += own["sketch"] - given["sketch"]
+            further = ~(own["spread"] <= weights["spread"])
+            update["spread"] = own["spread"].where(further, weights["spread"])
+            update["spread_ranks"] = own["spread_ranks"].where(further[:, None], weights["spread_ranks"])
+        tensors = _named("update", update)
         tensors |= _named("gradient", sums["gradient"].result()) | _named("clipping", sums["clipping"].result())
         tensors["batch"], copies = batch.result()
         for quantity, activation_sum in activations.items():
             tensors |= _named(quantity, activation_sum.result(copies))
-        notes = {"inputs": batch.inputs, "rewound": rewound, "summed": sorted(summed)} | {
+        notes = {"inputs": batch.inputs, "replaced": bool(around_control), "summed": sorted(summed)} | {
             quantity: found.shapes for quantity, found in activations.items()
         }
         write_tensors(self._folder / files.probe_step(number), pack(tensors | {"lr": rates}), notes)

@@ -71,6 +71,24 @@ class DataFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BufferFacts:
+    """What is needed to compare the buffers that training changes, where the sides split their rows differently."""
+
+    shared: dict[str, list[float]]  # sketches of those that replicas should share, as the last step found them
+    by_step: list[list[float]]  # the sum of those sketches, as each step but the last left them
+    in_forward: list[str]  # those that a forward pass changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleFacts:
+    """The rest of the learning rate's schedule, in a script that was stopped."""
+
+    each_step: bool  # whether the script advances it with each step, and not by some count of its own
+    ahead: list[int] = field(default_factory=list)  # how many advances after the stop each of the rates lies
+    rates: list[list[float]] = field(default_factory=list)  # the lowest and the highest of any group
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointFacts:
     """Files outside the run's own folder."""
 
@@ -207,6 +225,8 @@ class OptionalFacts(OptionalModelFacts):
     adaptive_eps: float | None = None  # the smallest `eps` of any optimizer, as Adam has one
     kinks: list[int] | None = None  # by step, a digest of the branches that ReLUs and their like took. Ranks' add up
     buffers_by_step: list[list[float]] | None = None  # the sum of the sketches of `changed_buffers`
+    buffers: BufferFacts | None = None
+    schedule: ScheduleFacts | None = None
     saved_after: list[int] | None = None  # the steps after which a script took its optimizer's state dict
     reloads: list[Reload] | None = None  # within its own process
     options: dict[str, Any] | None = None  # by key, what an option's own `observe` returned

@@ -12,7 +12,8 @@ from orchestrator.record.observed import Observed
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.record.stages import across_stages
 
-FORMAT_VERSION = 2  # of `run.json` and `probe/`. Version 1 did not pack its steps
+# Of `run.json` and `probe/`. Version 1 did not pack its steps, and up to 2 a complex number counted as its real part.
+FORMAT_VERSION = 3
 
 FaultKind = Literal[
     "python_error",
@@ -79,6 +80,7 @@ class Run:
     probed_steps: int = 0
     seconds: float = 0.0
     cacheable: bool = False
+    format_version: int = FORMAT_VERSION
 
     @functools.cached_property
     def last_segment(self) -> Segment:
@@ -168,7 +170,6 @@ def seal(run: Run) -> None:
         evidence.append(files.OPENED)
     fields = {found.name: getattr(run, found.name) for found in dataclasses.fields(run)}
     manifest = {
-        "format_version": FORMAT_VERSION,
         **{name: value for name, value in fields.items() if name not in ("folder", "losses")},
         "fault": dataclasses.asdict(run.fault) if run.fault else None,
         "observed": _stored(run.observed),
@@ -207,6 +208,7 @@ def open_run(folder: Path) -> Run:
             observed=_ranks(manifest["observed"]),
             earlier=[Segment(segment["spec"], _ranks(segment["observed"])) for segment in manifest["earlier"]],
             **{key: manifest[key] for key in ("key", "logged", "audit", "probed_steps", "seconds", "cacheable")},
+            format_version=manifest["format_version"],
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadRecord(f"{folder} holds no readable run ({error})") from None

@@ -1,6 +1,6 @@
 """`spec.json`: all that was asked of one run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
 from orchestrator.config.side import Side
@@ -19,9 +19,12 @@ class NoiseKind:
 
 
 @dataclass(frozen=True)
-class Rewind:
-    every: int  # steps, after which the weights are put back
-    anchors: list[int]  # the steps after which a side resumes, and whose weights are put back from then on
+class Retake:
+    """Steps that are taken again from the baseline's state, which one run stores and the others are given."""
+
+    steps: list[int]  # that begin from that state. The first step does so anyway
+    optimizer_rounds: bool = False  # whether it may round or take signs, which the noise runs must then show
+    nudged: list[int] = field(default_factory=list)  # steps whose weights are moved a little, once for each try
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class RecordedSpec:
     strict_kernels: bool = False
     force_fp32: bool = False
     dropout_off: bool = False
-    rewind: Rewind | None = None
+    retake: Retake | None = None
+    states_folders: list[str] = field(default_factory=list)  # of the leader's segments, in a run that follows one
+    traces_code: bool = False
     previous_folder: str | None = None
     weights_folder: str | None = None
     chose_layout: bool = False  # whether the script started more ranks than the one that was planned
@@ -68,8 +73,9 @@ class RecordedSpec:
 
     @property
     def earlier_folder(self) -> str | None:
-        """That of the run whose checkpoint, weights or batches this one is given."""
-        return self.previous_folder or self.weights_folder or self.batches_folder
+        """That of the run whose checkpoint, weights, batches or states this one is given."""
+        leader = self.states_folders[-1] if self.states_folders else None
+        return self.previous_folder or self.weights_folder or self.batches_folder or leader
 
     @property
     def is_script(self) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from importlib import metadata
 from typing import Any
 
-from orchestrator.checks.verdict import FollowUpResult
+from orchestrator.checks.verdict import FollowUpResult, Judgement, Withdrawn
 from orchestrator.config import trees
 from orchestrator.config.schema import SIDES
 from orchestrator.engine.result import Given, PairResult, Past, Result
@@ -15,6 +15,7 @@ from orchestrator.record import files
 from orchestrator.report.causes import causes
 
 FORMAT_VERSION = 1
+_PLACE = ("step", "quantity", "tensor", "module")
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 3, "pending": 4}
 
 
@@ -34,12 +35,33 @@ def _side(result: Result, planned: PlannedRun) -> dict[str, Any]:
     }
 
 
+def _checks(judgement: Judgement) -> list[dict[str, Any]]:
+    return [
+        {"name": check.name, "verdict": check.verdict, "summary": check.summary, **check.details}
+        for check in judgement.checks
+    ]
+
+
+def _withdrawn(withdrawn: Withdrawn) -> dict[str, Any]:
+    failure = withdrawn.failure
+    return {
+        "check": failure.name,
+        "summary": failure.summary,
+        **(dataclasses.asdict(failure.divergence) if failure.divergence else dict.fromkeys(_PLACE)),
+        "error": failure.error,
+        "doubt": failure.doubt.kind if failure.doubt else None,
+        "controls": withdrawn.controls,
+        "follow_up": {"controls": withdrawn.cleared_by, **dict(zip(SIDES, withdrawn.folders, strict=False))},
+    }
+
+
 def _follow_up(result: FollowUpResult) -> dict[str, Any]:
     judgement = result.judgement
     return {
         "controls": result.controls,
         "verdict": judgement.verdict,
         "reason": judgement.reason,
+        "checks": _checks(judgement),
         "first_divergence": dataclasses.asdict(judgement.first_divergence) if judgement.first_divergence else None,
         "sensitivity": dataclasses.asdict(judgement.sensitivity) if judgement.sensitivity else None,
         **dict(itertools.zip_longest(SIDES, result.folders)),
@@ -58,16 +80,14 @@ def _pair(result: Result, pair: PairResult) -> dict[str, Any]:
         "axes": trees.hide_secrets(point.axes),
         "baseline": None,
         "candidate": None,
-        "checks": [
-            {"name": check.name, "verdict": check.verdict, "summary": check.summary, **check.details}
-            for check in judgement.checks
-        ],
+        "checks": _checks(judgement),
         "first_divergence": dataclasses.asdict(judgement.first_divergence) if judgement.first_divergence else None,
         "diagnosis": judgement.diagnosis,
         "sensitivity": dataclasses.asdict(judgement.sensitivity) if judgement.sensitivity else None,
         "unproven": judgement.unproven,
         "not_checked": judgement.not_checked,
         "bit_identical": judgement.bit_identical,
+        "withdrawn": list(map(_withdrawn, judgement.withdrawn)),
         "follow_ups": list(map(_follow_up, judgement.follow_ups)),
     }
     if isinstance(point, Given):

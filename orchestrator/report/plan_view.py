@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from orchestrator.memory.footprint import rank_memory
+from orchestrator.plan.follow_ups import most_follow_up_runs
 from orchestrator.plan.spec import Pair, Plan
 from orchestrator.report.console import badge, print_rows, size
 from orchestrator.wording import plural
@@ -50,7 +51,7 @@ def show_plan(console: Console, plan: Plan, folder: Path, *, most_rows: int | No
     print_rows(console, rows)
     if most_rows and len(plan.points) > most_rows:
         console.print(f"  and {len(plan.points) - most_rows:,} more, which `plan` lists")
-    if plan.follow_up_runs:
-        console.print(f"  follow-ups, if they are needed, add up to {plural(len(plan.follow_up_runs), 'run')}")
+    if most := len(most_follow_up_runs(plan)):
+        console.print(f"  follow-ups, if they are needed, add up to {plural(most, 'run')}")
     for note in dict.fromkeys(note for pair in plan.pairs for note in pair.notes):
         console.print(f"  {note}", soft_wrap=True)

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.checks.verdict import percent
 from orchestrator.engine.result import KNOWN_FAILURE
 from orchestrator.report.console import size
-from orchestrator.wording import describe_steps, plural
+from orchestrator.wording import describe_controls, describe_steps, percent, plural
 
 Document = dict[str, Any]
 
@@ -23,12 +22,6 @@ SIGNS = {
 }
 TO_BISECT = "To find the change since its last good night:"
 _MOST_CHANGES = 8
-_CONTROLS = {
-    "fp32": "in fp32",
-    "rewind": "with the weights put back",
-    "replay": "on the baseline's batches",
-    "dropout_off": "with dropout off",
-}
 
 
 def state(pair: Document) -> str:
@@ -126,16 +119,33 @@ def follow_ups(pair: Document) -> list[Document]:
 
 
 def follow_up_name(follow_up: Document) -> str:
-    return " and ".join(_CONTROLS[control] for control in follow_up["controls"])
+    return describe_controls(follow_up["controls"])
 
 
 def follow_up_lines(pair: Document) -> list[str]:
     return [f"repeated {follow_up_name(one)}: {one['verdict']} ({one['candidate']})" for one in follow_ups(pair)]
 
 
+def withdrawn_lines(pair: Document) -> list[str]:
+    """The first failure that each follow-up withdrew, and the checks that failed with it. Older results have none."""
+    groups: dict[str, list[Document]] = {}
+    for one in pair.get("withdrawn", ()):
+        groups.setdefault(repr((one["controls"], one["follow_up"])), []).append(one)
+    lines = []
+    for first, *others in groups.values():
+        where = f" {describe_controls(first['controls'])}" if first["controls"] else ""
+        more = f", and so did {', '.join(one['check'] for one in others)}" if others else ""
+        lines.append(
+            f"withdrawn: the {first['check']} check failed{where} ({first['summary']}){more}; "
+            f"no such error is there {follow_up_name(first['follow_up'])}"
+        )
+    return lines
+
+
 def explanation(pair: Document) -> list[str]:
     """What there is to say beyond the reason, which holds the first finding."""
-    return [*pair["diagnosis"][1:], *follow_up_lines(pair), *_known_failure(pair), *filter(None, [pair_history(pair)])]
+    lines = *withdrawn_lines(pair), *follow_up_lines(pair), *_known_failure(pair), pair_history(pair)
+    return [*pair["diagnosis"][1:], *filter(None, lines)]
 
 
 def night_lines(document: Document) -> Iterator[str]:
@@ -242,8 +252,10 @@ def short_reason(pair: Document) -> str:
         return pair["reason"]
     sensitivity = pair["sensitivity"]
     worth = f"a gradient error above {percent(sensitivity['all_steps'])} would have been caught"
+    if sensitivity.get("estimated"):
+        worth = f"the gradients agree within {percent(sensitivity['all_steps'])}"
     if sensitivity["weak"]:
         steps = sensitivity.get("weak_steps")
         worth += f" (weak at {describe_steps(steps)})" if steps else " (weak)"
     repeated = [f"repeated {follow_up_name(one)}" for one in follow_ups(pair) if one["verdict"] == "pass"]
-    return "; ".join([worth, *repeated[-1:], *caveats(pair)])
+    return "; ".join([worth, *repeated[-1:], *withdrawn_lines(pair)[:1], *caveats(pair)])

@@ -9,24 +9,27 @@ from orchestrator.record import files
 from orchestrator.record.observed import DropoutFacts
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.worker.branching import Branching
+from orchestrator.worker.collector import watch_freezing
 from orchestrator.worker.controls.dropout_off import DropoutOff
 from orchestrator.worker.controls.fp32 import force_fp32
 from orchestrator.worker.controls.kernels import control_kernels
 from orchestrator.worker.controls.perturbation import Perturbation
 from orchestrator.worker.controls.replay.shares import Share
-from orchestrator.worker.controls.rewind import Rewinder
-from orchestrator.worker.controls.smooth_kinks import smooth_kinks
+from orchestrator.worker.controls.rewind import Follower, Leader
 from orchestrator.worker.controls.start_weights import StartWeights
 from orchestrator.worker.cpu_bridge import install_bridge, stand_in_for_cuda
 from orchestrator.worker.data import watch_data
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.ring_attention import SequenceShard
+from orchestrator.worker.probe.buffers import Buffers
 from orchestrator.worker.probe.copies import Copies
+from orchestrator.worker.probe.coverage import Coverage
 from orchestrator.worker.probe.kinks import Kinks
 from orchestrator.worker.probe.readable import Readable
 from orchestrator.worker.probe.recorder import Recorder
 from orchestrator.worker.probe.reloads import Reloads
+from orchestrator.worker.probe.schedule import Schedule
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StepTally, StoppedEarly
 from orchestrator.worker.tracker import Tracker
@@ -78,6 +81,7 @@ def attach(
 ) -> tuple[Tracker, Facts]:
     """`planned_in` holds the run's spec, and `folder` gets what it writes."""
     control_kernels(spec)
+    watch_freezing()
     if spec.force_fp32:
         force_fp32()
     facts = Facts(is_script=spec.is_script)
@@ -92,11 +96,16 @@ def attach(
         recorder = Recorder(spec, folder, seat)
         observers.insert(1, Readable())
         observers += [recorder, Kinks(facts.kinks)]
+        # These come after the probe, which must first see where the step led.
+        if spec.states_folders:
+            observers.append(Follower(spec, planned_in, folder, seat, recorder.weights_replaced))
+        elif spec.retake:
+            observers.append(Leader(spec, folder))
         if spec.is_script:
             observers += [Reloads(spec.first_step, facts.checkpoints), Copies(folder, seat)]
-        if spec.rewind:  # after the probe, which must first see where the step led
-            observers.append(Rewinder(spec.rewind, recorder.weights_put_back))
-            smooth_kinks()
+            observers.append(Buffers(lambda: facts.seen))
+        if spec.stop_at and not (spec.saves_checkpoint or spec.noise):
+            observers.append(Schedule(lambda: facts.seen, spec.first_step, spec.stop_at))
     observers.append(facts)
     observers.append(_Progress(folder, spec.first_step, seat))
     tracker = Tracker(spec, facts, observers)
@@ -105,4 +114,6 @@ def attach(
         observers.insert(0, DropoutOff(facts.seen.dropout, tracker.running_module))
     observers[:0] = watch_data(Share(spec, seat), planned_in, folder, facts, tracker.running_module)
     tracker.attach()
+    if spec.traces_code:
+        observers.insert(0, Coverage(folder, seat))
     return tracker, facts

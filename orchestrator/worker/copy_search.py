@@ -14,6 +14,7 @@ import torch
 
 from orchestrator.worker.adapters.adapter import Parameter
 from orchestrator.worker.adapters.plain import Plain
+from orchestrator.worker.collector import thawed
 from orchestrator.worker.model_view import ModelView
 
 _CONTAINERS = (list, tuple, dict, OrderedDict)
@@ -21,7 +22,11 @@ _CONTAINERS = (list, tuple, dict, OrderedDict)
 
 def _items(container: Any) -> dict[str, torch.Tensor]:
     items = container.items() if isinstance(container, dict) else enumerate(container)
-    return {str(key): value for key, value in items if _is_tensor(value) and value.is_floating_point()}
+    return {str(key): value for key, value in items if _is_tensor(value) and _is_weight_type(value.dtype)}
+
+
+def _is_weight_type(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _is_tensor(value: Any) -> bool:
@@ -37,7 +42,7 @@ class Copy:
     def parameters(self) -> dict[str, Parameter]:
         if isinstance(self.holder, torch.nn.Module):
             found = ModelView(self.holder, {}).parameters
-            return {key: parameter for key, parameter in found.items() if parameter.dtype.is_floating_point}
+            return {key: parameter for key, parameter in found.items() if _is_weight_type(parameter.dtype)}
         latest = self.namespace.get(self.name) if self.namespace else None  # each update may make a new list
         container = latest if type(latest) in _CONTAINERS and len(latest or ()) == len(self.holder) else self.holder
         return {key: Plain(tensor) for key, tensor in _items(container).items()}
@@ -109,6 +114,7 @@ def _begins_with_a_tensor(container: Any) -> bool:
     return _is_tensor(next(iter(container.values() if isinstance(container, dict) else container), None))
 
 
+@thawed()
 def find_copies(view: ModelView, groups: list[Counter[torch.Size]], own_state: set[int]) -> list[Copy]:
     """`groups` has the shapes of each model and optimizer, and `own_state` the ids of the optimizers' own dicts."""
     modules, containers = [], []

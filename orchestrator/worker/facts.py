@@ -17,7 +17,6 @@ from orchestrator.worker import hardware, kernel_facts
 from orchestrator.worker.adapters import ADAPTERS
 from orchestrator.worker.adapters.placements import local_shard
 from orchestrator.worker.adapters.plain import dtype_name
-from orchestrator.worker.buffers import added_up, buffer_sketches
 from orchestrator.worker.cpu_bridge import stand_ins
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.observer import Observer
@@ -75,9 +74,6 @@ class Facts(Observer):
         self.losses: list[float | None] = []  # this rank's share, as backward saw it
         self._is_script = is_script
         self._model: ModelView | None = None
-        self._first_buffers: dict[str, list[float]] = {}
-        self._buffers: dict[str, list[float]] = {}
-        self._buffers_by_step: list[dict[str, list[float]]] = []
         self._step_seconds: list[float] = []
         self._step_began = 0.0
         self._in_forward = False
@@ -88,8 +84,6 @@ class Facts(Observer):
         self.seen = dataclasses.replace(self.seen, **vars(_describe(model)))
         self.seen.options = {option.key: option.observe(model) for option in all_options() if option.observe}
         self.draws.device = next((found.holder.device for found in model.parameters.values()), None)
-        if self._is_script:
-            self._first_buffers = buffer_sketches(model)
 
     def micro_batch_begins(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         self._in_forward = True
@@ -161,10 +155,7 @@ class Facts(Observer):
         self.seen.optimizer_steps_in_backward += module_calls.in_backward()
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if not (self._is_script and self._model):
-            return
-        self._buffers = buffer_sketches(self._model)
-        if not self.seen.steps:
+        if self._is_script and self._model and not self.seen.steps:
             groups = [group for group in optimizer.param_groups if group["params"]]
             for setting in {f"{key}={_plain(group[key])}" for group in groups for key in _SETTINGS if key in group}:
                 _add(self.seen.optimizer_settings, setting)
@@ -175,7 +166,6 @@ class Facts(Observer):
     def step_ended(self, step: StepTally, *, last: bool) -> None:
         seen = self.seen
         seen.steps += 1
-        self._buffers_by_step.append(self._buffers)
         seen.clipped_steps += step.clipped
         _add(seen.grad_accum, step.micro_batches)
         _add(seen.synced_micro_batches, step.synced_micro_batches)
@@ -199,10 +189,5 @@ class Facts(Observer):
         if self._is_script:
             seen.stood_in_for = stand_ins.used() or None
         seen.loss_digest = zlib.crc32(repr(self.losses).encode())
-        seen.changed_buffers = {
-            name: now for name, now in self._buffers.items() if now != self._first_buffers.get(name)
-        }
-        if seen.changed_buffers:
-            seen.buffers_by_step = [added_up(then, seen.changed_buffers) for then in self._buffers_by_step]
         seen.step_seconds = statistics.median(self._step_seconds[1:] or self._step_seconds or [0.0])
         seen.hardware, seen.peak_memory_bytes = hardware.hardware_name(draws.device), hardware.peak_memory(draws.device)

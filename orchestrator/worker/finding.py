@@ -8,11 +8,13 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from orchestrator.worker.adapters import ADAPTERS
+from orchestrator.worker.collector import thawed
 from orchestrator.worker.model_view import held_by
 
 
 def alive(kind: type) -> list[Any]:
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+    with thawed():
+        return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
 def _held_by_optimizers() -> set[int]:

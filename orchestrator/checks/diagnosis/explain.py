@@ -1,24 +1,19 @@
 """The sentences that go with a first difference: what the checks found, and what the configs suggest."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from orchestrator.checks import zero
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis.data_order import why_other_batches
-from orchestrator.checks.restarts import resumed_alone
+from orchestrator.checks.diagnosis.stages import stage_findings
+from orchestrator.checks.diagnosis.weight_types import other_types
+from orchestrator.checks.evidence import Evidence
+from orchestrator.checks.finding import Check, Divergence, Explanation
+from orchestrator.checks.restarts import first_cause, resumed_alone
 from orchestrator.checks.scripts import batches_have_one_size, outputs_were_seen
-from orchestrator.checks.verdict import Check, Divergence
 from orchestrator.record.spec import RecordedSpec
 
 _WORDS = {"forward": "the forward pass", "grad_norm": "the gradient norm", "clipping": "clipping"}
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str
-    diagnosis: tuple[str, ...]
-    likely_causes: tuple[str, ...]
 
 
 def _causes_in_configs(quantity: str, baseline: RecordedSpec, candidate: RecordedSpec) -> Iterator[str]:
@@ -85,9 +80,9 @@ def _advice(first: Divergence, case: Case, checks: list[Check]) -> Iterator[str]
     if not case.has_script:
         return
     for check in checks:
-        if check.details.get("off_by_a_count") and quantity == "gradient":
+        if "off_by_a_count" in check.patterns and quantity == "gradient":
             yield f"the factor is in the loss already: {check.summary.partition(': ')[2]}"
-    if any(check.details.get("repacked") for check in checks) and quantity in ("forward", "loss", "gradient"):
+    if any("repacked" in check.patterns for check in checks) and quantity in ("forward", "loss", "gradient"):
         yield (
             "the same tokens are packed into other rows, so look at whether attention crosses from one document to "
             "the next, and whether positions and labels begin again with each"
@@ -98,7 +93,7 @@ def _advice(first: Divergence, case: Case, checks: list[Check]) -> Iterator[str]
     if quantity == "weights":
         where = "on every rank" if case.has_several_ranks else "on both sides"
         yield f"seed the script alike {where}, or give the candidate the baseline's weights with copy_weights=true"
-    other_size = any(check.name == "batch" and check.details.get("same_total") is False for check in checks)
+    other_size = any(check.name == "batch" and check.divergence and not check.patterns for check in checks)
     if quantity == "batch" and other_size and _is_split_further(case) and not case.candidate.spec.takes("micro_batch"):
         yield "if the script takes a batch size for each rank, give it {micro_batch} in recipe.args"
 
@@ -112,22 +107,27 @@ def _findings(first: Divergence, checks: list[Check]) -> Iterator[str]:
                 yield from check.findings
 
 
+def _starts_apart(checks: list[Check]) -> bool:
+    return any(check.name == "weights" and check.verdict != "pass" for check in checks)
+
+
 def first_difference(first: Divergence, finding: str) -> str:
     where = _WORDS.get(first.quantity, f"the {first.quantity}")
     return f"The runs first differ at step {first.step}, in {where}: {finding}."
 
 
-def explain(case: Case, first: Divergence, checks: list[Check]) -> Explanation:
+def explain(case: Case, evidence: Evidence | None, first: Divergence, checks: list[Check]) -> Explanation:
+    first = first_cause(first, checks)
     findings, quantity = list(_findings(first, checks)), first.quantity
     guesses: tuple[str, ...] = (
         *_causes_in_configs(quantity, case.baseline.spec, case.candidate.spec),
         *_causes_in_scripts(quantity, case),
         *zero.likely_causes(quantity, case.baseline, case.candidate),
     )
-    if quantity in ("weights", "forward", "update"):
-        guesses = (*(check.details["types"] for check in checks if "types" in check.details), *guesses)
+    if evidence and quantity in ("weights", "forward", "update") and not _starts_apart(checks):
+        guesses = (*filter(None, [other_types(evidence.comparison.ours, evidence.comparison.theirs)]), *guesses)
     causes = tuple(f"likely cause: {guess}" for guess in guesses)
-    reason = first_difference(first, findings[0])
-    return Explanation(
-        reason, (*findings, *causes, *_after_resuming(first, case), *_advice(first, case, checks)), causes
-    )
+    diagnosis = (*findings, *causes, *_after_resuming(first, case), *_advice(first, case, checks))
+    if evidence:
+        diagnosis += tuple(stage_findings(case, evidence, first))
+    return Explanation(first_difference(first, findings[0]), first, diagnosis, causes)

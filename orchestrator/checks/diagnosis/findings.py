@@ -8,7 +8,7 @@ import torch
 from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.numeric.distance import Comparison
-from orchestrator.checks.verdict import percent
+from orchestrator.wording import percent
 
 NOUNS = {"gradient": "gradient", "clipping": "clipped gradient", "update": "update", "final": "final weight"}
 
@@ -41,5 +41,5 @@ def tensor_findings(evidence: Evidence, quantity: str, step: int, column: int, o
     if count > 1:
         furthest = f"{distance.names[worst]}, by {percent(float(distance.relative[step, worst]))}"
         yield f"{count} of {total} {noun}s differ; the furthest off is {furthest}"
-    if quantity == "gradient" and count < total:
-        yield f"in the order of the backward pass, it first appears in {distance.names[column].rpartition('.')[0]}"
+    if quantity == "gradient" and count < total and (module := distance.names[column].rpartition(".")[0]):
+        yield f"in the order of the backward pass, it first appears in {module}"

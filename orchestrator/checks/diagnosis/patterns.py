@@ -27,10 +27,8 @@ def ranks_sharing_rows(spec: RecordedSpec) -> int:
     return spec.world_size // (layout.data_ranks * layout.cp * layout.pp)
 
 
-def describe_factor(factor: float, baseline: RecordedSpec, candidate: RecordedSpec) -> str:
-    """The factor in words, such as "2.000 times the baseline's, which is cp"."""
-    digits = 3 if abs(factor - 1) > 5e-3 else 6
-    words = f"{factor:.{digits}f} times the baseline's"
+def counts_matching(factor: float, baseline: RecordedSpec, candidate: RecordedSpec) -> list[str]:
+    """The counts in which the sides differ by this factor, such as `cp` or `1/grad_accum`."""
     ratios = {name: count / _counts(baseline)[name] for name, count in _counts(candidate).items()}
     for candidates in (ratios, {"the world size": candidate.world_size / baseline.world_size}):
         matches = [
@@ -40,8 +38,15 @@ def describe_factor(factor: float, baseline: RecordedSpec, candidate: RecordedSp
             if ratio != 1 and abs(factor / value - 1) < 0.01
         ]
         if matches:
-            return f"{words}, which is {' or '.join(matches)}"
-    return words
+            return matches
+    return []
+
+
+def describe_factor(factor: float, baseline: RecordedSpec, candidate: RecordedSpec) -> str:
+    """The factor in words, such as "2.000 times the baseline's, which is cp"."""
+    digits = 3 if abs(factor - 1) > 5e-3 else 6
+    words, counts = f"{factor:.{digits}f} times the baseline's", counts_matching(factor, baseline, candidate)
+    return f"{words}, which is {' or '.join(counts)}" if counts else words
 
 
 def common_factor(distance: Distance, limit: torch.Tensor, step: int, among: torch.Tensor) -> float | None:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from orchestrator.checks.verdict import Curve, ErrorMap
+from orchestrator.checks.finding import Curve, ErrorMap
 
 _POINTS, _ROWS, _COLUMNS = 400, 160, 50
 

@@ -7,7 +7,7 @@ import torch
 from orchestrator.checks.case import Case
 from orchestrator.checks.diagnosis import patterns
 from orchestrator.checks.evidence import Evidence
-from orchestrator.checks.verdict import Divergence
+from orchestrator.checks.finding import Divergence
 from orchestrator.record.observed import Observed, PipelineFacts
 
 

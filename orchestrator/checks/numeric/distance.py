@@ -72,7 +72,7 @@ class Comparison:
     batches: list[BatchDifference]  # one for each step at which they differ
     unseen_batches: list[int]  # the steps at which the models were given no input of the same name
     rows: tuple[int, int]  # that all ranks together saw at step 1
-    rewound: list[int]  # the steps that began from weights that were put back
+    rewound: list[int]  # the steps, after the first, that both runs began from equal weights
 
     def __getitem__(self, quantity: str) -> Distance:
         return self.distances[quantity]
@@ -173,7 +173,7 @@ def compare(baseline: Run, other: Run, most_steps: int | None = None) -> Compari
     moved = [torch.zeros_like(sketch) for sketch in initial]
     sizes = torch.tensor([math.prod(found.shape) for found in models[0].parameters.values()])
     updates, rewound = UpdateAnalysis(initial[0], initial[1].shape[1], sizes, other.first_rank.adaptive_eps), []
-    rates, inputs, unseen = [], [], []
+    rates, inputs, unseen, was_replaced = [], [], [], False
     batches: list[BatchDifference] = []
     steps = min(baseline.probed_steps, other.probed_steps, most_steps or baseline.probed_steps)
     for number in range(1, steps + 1):
@@ -182,9 +182,12 @@ def compare(baseline: Run, other: Run, most_steps: int | None = None) -> Compari
             found[quantity].append(_parameter_fields(quantity, ours, theirs, index))
         for quantity in ACTIVATION_QUANTITIES:
             found[quantity].append(_activation_fields(quantity, names[quantity], ours, theirs))
-        if ours.notes.get("rewound"):
+        if ours.notes.get("rewound"):  # as stored runs may be: both went back to their initial weights
+            updates.go_back()
+        if ours.notes.get("rewound") or was_replaced:
             rewound.append(number)
-            updates.rewind()
+            updates.rejoin()
+        was_replaced = theirs.notes.get("replaced", False)
         sketches = ours["update.sketch"], _rows(theirs["update.sketch"], index)
         found["update"][-1] |= updates.step(*sketches, ours["lr"], found["clipping"][-1]["error"])
         moved = [moved[0] + sketches[0], moved[1] + sketches[1]]

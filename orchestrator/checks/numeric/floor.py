@@ -1,27 +1,19 @@
-"""The limits that a baseline with no noise at all would get. Noise runs can only widen them."""
+"""The limits that a pair is held to before its noise has been measured. Agreement within them needs no noise runs."""
 
 from orchestrator.checks.numeric.distance import Comparison
-from orchestrator.checks.numeric.limits import Limits, bit_identical, resolution
-
-# Where two runs round differently and still agree within the floor, measured limits come to at most about
-# 20 resolutions for a gradient. For an update they come to 2, or to 1e-5 of it where the weights are small.
-_GRADIENT_RESOLUTIONS = 50.0
-_UPDATE_RESOLUTIONS = 2.0
-_UPDATE_SHARE = 1e-4
-# Runs with equal bits show nothing of how noise grows. This is the widest limit that leaves a step sharp, and a
-# wider one would have brought a follow-up.
-_JUST_SHARP = 7e-3
+from orchestrator.checks.numeric.limits import Limits, resolution, zero_gradient
+from orchestrator.checks.numeric.noise import Sample, rounding_limits
 
 
-def floor_limits(comparison: Comparison) -> Limits:
-    """The floor, with an estimate from above of the limits that noise runs would have given."""
-    gradient, update = comparison["gradient"], comparison["update"]
-    estimate = {
-        "gradient": _GRADIENT_RESOLUTIONS * resolution(gradient),
-        "update": _UPDATE_RESOLUTIONS * resolution(update) + _UPDATE_SHARE * update.norm,
-    }
-    if bit_identical(comparison):
-        estimate["gradient"][1:] = _JUST_SHARP * gradient.norm[1:]
-        estimate["update"] = resolution(update) + _JUST_SHARP * update.norm
+def floor_limits(comparison: Comparison, first_step_noise: list[Sample], *, margin: float, unit: float) -> Limits:
+    """The sketches' own resolution. Steps that begin from equal weights may also differ as much as a first step."""
     floor = {quantity: resolution(distance) for quantity, distance in comparison.distances.items()}
-    return Limits(floor, {}, {}, estimate=estimate)
+    if first_step_noise:
+        measured, shares = rounding_limits(comparison, first_step_noise, margin=margin, unit=unit).error, {}
+        for quantity in measured.keys() - {"weights"}:
+            share = (measured[quantity][0] - floor[quantity][0]) / comparison[quantity].norm[0]
+            shares[quantity] = share.where(share.isfinite(), share[share.isfinite()].nanmedian()).nan_to_num(0.0)
+        # Their optimizers are given equal gradients, unless a gradient is nothing but rounding.
+        shares["update"] = shares["update"].where(zero_gradient(comparison), shares["clipping"])
+        floor |= {quantity: floor[quantity] + share * comparison[quantity].norm for quantity, share in shares.items()}
+    return Limits(floor, {}, {}, at_floor=True)

@@ -24,7 +24,7 @@ class Limits:
         None  # by step, the factor on the noise for weights that are further apart than its own
     )
     bits: bool = False  # whether bits must be equal too
-    estimate: dict[str, torch.Tensor] | None = None  # at the floor: the wider limits that the sensitivity is stated for
+    at_floor: bool = False  # whether an error above them would only have brought noise runs, and wider limits
 
 
 def fitted_scale(distance: Distance, weights: torch.Tensor) -> torch.Tensor:
@@ -95,9 +95,4 @@ def approximate_limits(comparison: Comparison, sqnr: Sqnr) -> Limits:
     update = comparison["update"]
     judged = ~rounding_only & same_dtypes  # weights of a narrower type round their updates away
     error["update"] = (_UNLIKE * update.norm + resolution(update)).where(judged, torch.inf)
-    if not comparison.rewound:
-        # Once the weights have drifted apart, a large error may be no fault. It is left to a run with rewinds.
-        for quantity, first in (("gradient", 1), ("clipping", 1), ("update", 0)):
-            over = comparison[quantity].dense_error[first:] > error[quantity][first:]
-            error[quantity][first:][over] = torch.inf
     return Limits(error, {}, {})

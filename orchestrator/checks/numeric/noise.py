@@ -19,6 +19,7 @@ _VECTOR_MARGIN = 2.0
 _COMMON_PART = 0.2
 # How much further than the noise runs' weights a correct pair's commonly drift, in the tensor that drifts most.
 _USUAL_DRIFT = 2.0
+_COMMON_TIPS = 0.9  # the quantile, over the steps, of the noise that kinks commonly make
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Sample:
 
 @dataclass(frozen=True)
 class Tie:
-    step: int
+    step: int  # the first at which a router chose otherwise
     router: str
+    spoiled: torch.Tensor  # by step, whether any has done so since the weights were last equal
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,10 @@ class Unrepeated:
 def measure_noise(baseline: Run, runs: list[Run]) -> list[Sample]:
     samples = []
     for run in runs:
-        if run.spec.noise is None or not run.probed_steps:
+        if not (run.probed_steps and (run.spec.noise or run.spec.retake)):
             raise BadRecord(f"{run.folder} holds no record of a noise run")
-        samples.append(Sample(run.spec.noise.kind, baseline, run, compare(baseline, run)))
+        kind = run.spec.noise.kind if run.spec.noise else "repeat"  # the baseline, run again to store its state
+        samples.append(Sample(kind, baseline, run, compare(baseline, run)))
     return samples
 
 
@@ -103,19 +106,22 @@ def unrepeatable(samples: list[Sample], unit: float) -> Unrepeated | None:
     return None
 
 
-def _largest(values: list[torch.Tensor], samples: list[Sample], tie: int | None) -> torch.Tensor:
-    """The run that flips routing ties counts only from the step at which the pair had such a tie."""
+def _largest(values: list[torch.Tensor], samples: list[Sample], tie: Tie | None) -> torch.Tensor:
+    """The run that flips routing ties counts only at the steps that such a tie of the pair's has reached."""
     counted = []
     for value, sample in zip(values, samples, strict=True):
         value = value.nan_to_num(0.0, posinf=0.0)
         if sample.kind == "ties":
-            value[: tie - 1 if tie else None] = 0
+            counts = torch.zeros(len(value), dtype=torch.bool)
+            if tie:
+                counts[: len(tie.spoiled)] = tie.spoiled[: len(value)]
+            value[~counts] = 0
         counted.append(value)
     return torch.stack(counted).amax(0)
 
 
 def _so_far(values: torch.Tensor, rewound: list[int]) -> torch.Tensor:
-    """By step, the largest value since the weights were last put back, and never less than the first."""
+    """By step, the largest value since the weights were last equal, and never less than the first."""
     cycles = values.tensor_split([step - 1 for step in rewound])
     return torch.maximum(torch.cat([cycle.cummax(0).values for cycle in cycles if len(cycle)]), values[:1])
 
@@ -128,7 +134,7 @@ def pooled_noise(distance: Distance, measured: torch.Tensor, rewound: list[int])
     return torch.maximum(measured, _so_far(torch.maximum(relative.nan_to_num(0.0), typical), rewound) * distance.norm)
 
 
-def _drift_factor(comparison: Comparison, samples: list[Sample], tie: int | None) -> torch.Tensor:
+def _drift_factor(comparison: Comparison, samples: list[Sample], tie: Tie | None) -> torch.Tensor:
     """By step, how much further apart the pair's weights were at its start than the noise runs' were.
 
     Those weights came from updates that passed. What follows from them is that much noisier, and is no new fault.
@@ -143,7 +149,13 @@ def _drift_factor(comparison: Comparison, samples: list[Sample], tie: int | None
 
 
 def _limits(
-    comparison: Comparison, samples: list[Sample], drift: torch.Tensor, margin: float, unit: float, tie: int | None
+    comparison: Comparison,
+    samples: list[Sample],
+    drift: torch.Tensor,
+    margin: float,
+    unit: float,
+    tie: Tie | None,
+    branched: torch.Tensor | None,
 ) -> Limits:
     vectors = torch.tensor([len(found.shape) < 2 for found in comparison.ours.parameters.values()])
     error, scale, scale_weights = {"weights": resolution(comparison["weights"])}, {}, {}
@@ -151,7 +163,11 @@ def _limits(
         distance = comparison[quantity]
         others = [sample.comparison[quantity].like(distance) for sample in samples]
         noise = pooled_noise(distance, _largest([other.error for other in others], samples, tie), comparison.rewound)
-        factor = drift.cummax(0).values if quantity == "update" else drift  # an optimizer's state is never put back
+        if branched is not None and comparison.rewound and quantity in PARAMETER_QUANTITIES:
+            # Each of these steps is a draw of its own, so a kink may well tip here that no noise run tipped here.
+            common = (noise / distance.norm).nan_to_num(0.0, posinf=0.0).quantile(_COMMON_TIPS, dim=0)
+            noise = noise.maximum(common * distance.norm * branched[:, None])
+        factor = _so_far(drift, comparison.rewound) if quantity == "update" else drift  # an optimizer remembers
         noise *= factor[:, None]
         wider = torch.where(vectors, _VECTOR_MARGIN, 1.0) if quantity in PARAMETER_QUANTITIES else 1.0
         error[quantity] = margin * wider * noise + resolution(distance)
@@ -167,20 +183,26 @@ def _limits(
 
 
 def rounding_limits(
-    comparison: Comparison, samples: list[Sample], *, margin: float, unit: float, tie: int | None = None
+    comparison: Comparison,
+    samples: list[Sample],
+    *,
+    margin: float,
+    unit: float,
+    tie: Tie | None = None,
+    branched: torch.Tensor | None = None,
 ) -> Limits:
-    """`unit` is one unit of rounding in the precision that the runs compute in."""
+    """`unit` is one unit of rounding in the runs' precision. `branched` says at which steps their kinks differed."""
     drift, update = _drift_factor(comparison, samples, tie), comparison["update"]
-    limits = _limits(comparison, samples, drift, margin, unit, tie)
+    limits = _limits(comparison, samples, drift, margin, unit, tie, branched)
     failed = ((update.dense_error > limits.error["update"]) & update.compared).any(1)
     if not failed.any():
         return limits
     # The drift that a wrong update brings about is no noise.
     earned = drift[: int(failed.nonzero()[0]) + 1].max()
-    return _limits(comparison, samples, drift.clamp(max=earned), margin, unit, tie)
+    return _limits(comparison, samples, drift.clamp(max=earned), margin, unit, tie, branched)
 
 
-def series_noise(samples: list[Sample], series: Callable[[Run], list[float]], tie: int | None) -> torch.Tensor:
+def series_noise(samples: list[Sample], series: Callable[[Run], list[float]], tie: Tie | None) -> torch.Tensor:
     """By step, the largest difference in a logged series up to there. Late noise says nothing about early steps."""
     logged = [(series(sample.origin), series(sample.run)) for sample in samples]
     if not (logged and all(ours and len(ours) == len(theirs) for ours, theirs in logged)):
@@ -194,5 +216,9 @@ def first_tie(comparison: Comparison, limits: Limits) -> Tie | None:
     routing = comparison["routing"]
     for step, column in (routing.compared & ~routing.same_bits).nonzero()[:1].tolist():
         if routing.error[step, column] <= limits.error["routing"][step, column]:
-            return Tie(step + 1, routing.names[column].partition(" ")[0])
+            cycles = (
+                (routing.compared & ~routing.same_bits).any(1).tensor_split([one - 1 for one in comparison.rewound])
+            )
+            spoiled = torch.cat([cycle.cumsum(0) > 0 for cycle in cycles])
+            return Tie(step + 1, routing.names[column].partition(" ")[0], spoiled)
     return None

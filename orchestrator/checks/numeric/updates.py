@@ -22,8 +22,12 @@ class UpdateAnalysis:
         self._sizes, self._eps = sizes.clamp(min=1), eps
         self._gradient_error = torch.zeros(len(sizes), dtype=torch.float64)
 
-    def rewind(self) -> None:
-        self._weights, self._apart = self._initial, torch.zeros_like(self._apart)
+    def go_back(self) -> None:
+        self._weights = self._initial
+
+    def rejoin(self) -> None:
+        """The runs have the same weights and optimizer state again."""
+        self._apart, self._gradient_error = torch.zeros_like(self._apart), torch.zeros_like(self._gradient_error)
 
     def _dense(self, difference: torch.Tensor, rates: torch.Tensor) -> torch.Tensor:
         """The difference without what Adam can make of a gradient element that is almost zero.

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from orchestrator.checks.verdict import Divergence
+from orchestrator.checks.finding import Divergence
 from orchestrator.commands.shrink import repro
 from orchestrator.commands.shrink.search import NotShrunk, Search, Shrunk
 from orchestrator.commands.shrink.settings import Composer, Settings

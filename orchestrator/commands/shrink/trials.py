@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.checks.verdict import Divergence, Judgement
+from orchestrator.checks.finding import Divergence
+from orchestrator.checks.verdict import Judgement
 from orchestrator.commands.shrink.settings import Composer, Settings
 from orchestrator.config.schema import Point, Request
 from orchestrator.engine.evaluate import evaluate

@@ -35,19 +35,19 @@ def _secret_holders(run: PlannedRun) -> dict[str, str]:
 
 def secrets(plan: Plan) -> dict[str, str]:
     """They reach the jobs in the environment, and never through a file."""
-    return {holder: run.spec.side.env[name] for run in plan.all_runs for name, holder in _secret_holders(run).items()}
+    return {holder: run.spec.side.env[name] for run in plan.runs for name, holder in _secret_holders(run).items()}
 
 
 def freeze(plan: Plan, output: Path) -> None:
     code = output / job_files.CODE
     _copy_twinrun(code)
-    scripts = {run.spec.side.recipe.path for run in plan.all_runs if run.spec.side.recipe.path}
+    scripts = {run.spec.side.recipe.path for run in plan.runs if run.spec.side.recipe.path}
     frozen = frozenset(
         map(str, (paths.PACKAGE, paths.RECIPES, paths.CONF, *(Path(script).resolve() for script in scripts)))
     )
     digest = functools.cache(functools.partial(tree_identity, skip=frozen))
-    modules = further_modules(run.spec for run in plan.all_runs)
-    for run in plan.all_runs:
+    modules = further_modules(run.spec for run in plan.runs)
+    for run in plan.runs:
         spec, folder = run.spec, output / run.folder
         settings = files.read_json(folder / files.SPEC)
         if spec.side.recipe.path:
@@ -86,3 +86,14 @@ def freeze(plan: Plan, output: Path) -> None:
             modules=modules,
         )
         files.write_json(folder / job_files.TASK, dataclasses.asdict(task))
+
+
+def freeze_like_origin(run: PlannedRun, output: Path) -> None:
+    """A follow-up's run is of the code, the secrets and the fingerprints that its launch was submitted with."""
+    origin, folder = output / (run.spec.origin or run.folder), output / run.folder
+    if (origin / files.FROZEN_SCRIPT).exists():
+        shutil.copyfile(origin / files.FROZEN_SCRIPT, folder / files.FROZEN_SCRIPT)
+    script = files.read_json(origin / files.SPEC)["script"]
+    files.write_json(folder / files.SPEC, files.read_json(folder / files.SPEC) | {"script": script})
+    task = dataclasses.replace(job_files.read_task(origin), after=run.after.folder if run.after else None)
+    files.write_json(folder / job_files.TASK, dataclasses.asdict(task))

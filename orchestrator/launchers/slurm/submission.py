@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 
 from orchestrator.launchers.slurm import batches, job_files
-from orchestrator.launchers.slurm.freeze import freeze, secrets
+from orchestrator.launchers.slurm.freeze import freeze, freeze_like_origin, secrets
 from orchestrator.launchers.slurm.ledger import Entry, Ledger, cancel_launch, live_jobs, slurm_of
 from orchestrator.launchers.slurm.resources import cluster_of
 from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError
 from orchestrator.launchers.slurm.site_defaults import find_site
+from orchestrator.plan.follow_ups import MOST_FOLLOW_UPS, most_follow_up_runs
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.wording import plural
@@ -28,8 +29,16 @@ def write_scripts(plan: Plan, runs: list[PlannedRun], output: Path, stem: str = 
     return found
 
 
+def _follow_up_batches(plan: Plan) -> list[batches.Batch]:
+    """As many jobs as follow-ups can come to. Packed, each round of them takes one, and its noise another."""
+    runs = most_follow_up_runs(plan)
+    if runs and plan.launcher.pack:
+        return batches.group(runs, plan.launcher, 1) * 2 * MOST_FOLLOW_UPS
+    return [batch for run in runs for batch in batches.group([run], plan.launcher, 1)]
+
+
 def _cost(plan: Plan, found: list[batches.Batch]) -> str:
-    follow_ups = batches.group(list(plan.follow_up_runs), plan.launcher, 1) if plan.follow_up_runs else []
+    follow_ups = _follow_up_batches(plan)
     candidates = batches.group(list(plan.stoppable), plan.launcher, 1) if plan.stoppable else []
     hours, retries = batches.gpu_hours([*found, *candidates, *follow_ups], plan.launcher), plan.launcher.retries
     if hours is None:
@@ -58,15 +67,19 @@ def cancel(output: Path) -> int:
         raise OSError(f"the jobs of {output} could not be cancelled: {error}") from None
 
 
+def _forget_attempts(folder: Path) -> None:
+    (folder / job_files.ENDING).unlink(missing_ok=True)
+    shutil.rmtree(folder / job_files.ATTEMPTS, ignore_errors=True)
+
+
 def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches.Batch]:
     """The batches of the missing runs, ready to be submitted from a folder that holds nothing of earlier jobs."""
     if (output / job_files.CANCELLED).exists():
         cancel(output)  # an earlier scancel may have failed, and its jobs would take the new scripts for their own
     shutil.rmtree(output / job_files.HOME, ignore_errors=True)
     (output / job_files.JOB_LOGS).mkdir(parents=True)
-    for run in (*missing, *plan.stoppable, *plan.follow_up_runs):
-        (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
-        shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)
+    for run in (*missing, *plan.stoppable):
+        _forget_attempts(output / run.folder)
     if cluster := cluster_of(plan.launcher):
         files.write_bytes(output / job_files.CLUSTER, cluster.encode())
     freeze(plan, output)
@@ -78,11 +91,14 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
 
 def add(plan: Plan, runs: list[PlannedRun], output: Path) -> None:
     """Enters in the ledger those of these runs that have no job yet, as a follow-up's have not."""
-    if plan.launcher.in_allocation:
-        return
-    ledger = Ledger.load(output)
-    entered = {name for entry in ledger.entries for job in entry.batch.jobs for name in job}
-    if new := [run for run in runs if run.folder not in entered]:
+    ledger = None if plan.launcher.in_allocation else Ledger.load(output)
+    entered = {name for entry in ledger.entries for job in entry.batch.jobs for name in job} if ledger else set()
+    new = [run for run in runs if run.folder not in entered]
+    for run in new:
+        if run.spec.origin:
+            _forget_attempts(output / run.folder)
+            freeze_like_origin(run, output)
+    if ledger and new:
         ledger.entries += map(Entry, write_scripts(plan, new, output, f"follow-up-{len(ledger.entries)}"))
         ledger.save(output)
 

@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from orchestrator.checks.verdict import Curve
+from orchestrator.checks.finding import Curve
 from orchestrator.engine.result import PairResult, Result
 from orchestrator.history.trend import past_of
 from orchestrator.record import files

@@ -77,9 +77,6 @@ class Adapter:
     def describe(self, model: "ModelView", facts: ModelFacts) -> None:
         """Fills in what the framework's live state says of the layout."""
 
-    def drop_gathered_weights(self, root: torch.nn.Module) -> None:
-        """Lets go of whole weights that an evaluation has left gathered, since the shards are about to change."""
-
     def weights_written(self, root: torch.nn.Module) -> None:
         """Renews the copies that the passes use, since a control has changed the weights. Every rank calls it."""
 

@@ -97,11 +97,5 @@ class Fsdp1(Adapter):
             units=len(units),
         )
 
-    def drop_gathered_weights(self, root: torch.nn.Module) -> None:
-        for unit in self.units(root):
-            handle = unit._handle
-            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
-                find("torch.distributed.fsdp._runtime_utils", "_reshard")(unit, handle, True)
-
     def reduces_gradients(self, root: torch.nn.Module) -> bool:
         return isinstance(root, FullyShardedDataParallel) and bool(root._sync_gradients)

@@ -40,9 +40,5 @@ class Fsdp2(Adapter):
             units=len(units),
         )
 
-    def drop_gathered_weights(self, root: torch.nn.Module) -> None:
-        for unit in self.units(root):
-            unit.reshard()
-
     def reduces_gradients(self, root: torch.nn.Module) -> bool:
         return any(group.reduce_grads and group.all_reduce_grads for group in self._groups(root))

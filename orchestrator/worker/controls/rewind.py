@@ -1,56 +1,168 @@
-"""Puts the weights back every few steps, so that two runs cannot drift apart.
+"""Lets a run take its steps again from the baseline's trained state.
 
-The data, the schedule and the optimizer's state go on as usual, so a late fault still happens. Each rank keeps a copy
-of its own share of what is trained, in main memory, and nothing passes between runs.
+The *leader* is the baseline, run again. It stores its weights and its optimizer's state as each chosen step is to find
+them, and that step's gradients. A *follower* takes that state in place of its own, inside the optimizer's step before.
+All that a script does between two steps therefore still acts on it, so a stale copy, a lost moment or a bad checkpoint
+shows as it did.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
-from orchestrator.record.spec import Rewind
+from orchestrator.record import files
+from orchestrator.record.spec import RecordedSpec
+from orchestrator.record.state_errors import StateError, write_state_errors
 from orchestrator.worker.adapters import ADAPTERS
-from orchestrator.worker.adapters.adapter import Parameter, Stretch
-from orchestrator.worker.adapters.float8_layers import high_precision
-from orchestrator.worker.adapters.placements import local_shard
+from orchestrator.worker.controls.tensor_store import Block, TensorStore, blocks_of
 from orchestrator.worker.model_view import ModelView, held_by
 from orchestrator.worker.observer import Observer
 from orchestrator.worker.patches.module_calls import unrecorded
+from orchestrator.worker.probe.sketch import mix
+from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StepTally
 
-
-def _own_elements(parameter: Parameter) -> torch.Tensor:
-    """This rank's share. Writing to it does not upset a backward pass that is still to come, as a GAN's is."""
-    weight = parameter.weight()
-    if isinstance(weight, Stretch):
-        return weight.values.data
-    return high_precision(local_shard(weight)).data
+# Of each weight: a thousand roundings, which takes a value off its kink and is still far less than an update.
+_NUDGE = 2.0**-13
+_WITHIN_ROUNDING = 1e-5  # of a gradient's element, and of a typical one
 
 
-class Rewinder(Observer):
-    def __init__(self, rewind: Rewind, on_rewound: Callable[[], None]) -> None:
-        self._rewind, self._on_rewound = rewind, on_rewound
-        self._copies: dict[str, torch.Tensor] = {}
+class _Retaking(Observer):
+    def __init__(self, spec: RecordedSpec) -> None:
+        assert spec.retake
+        self._retake, self._steps = spec.retake, set(spec.retake.steps)
+        self._step = spec.first_step
+        self._stepping: list[str] = []  # the tensors that the optimizer is changing
+        self._stepped: set[str] = set()  # in this step. One optimizer may call another for the same tensors
 
     def model_found(self, model: ModelView) -> None:
         self._model = model
 
+    def _weights(self, name: str) -> list[Block]:
+        return blocks_of(self._model.parameters[name].weight(), self._model.parameters[name].shape)
+
+    def _gradients(self) -> Iterator[tuple[str, Block]]:
+        for name in self._stepping:
+            parameter = self._model.parameters[name]
+            if (gradient := parameter.gradient()) is not None:
+                yield from ((name, block) for block in blocks_of(gradient, parameter.shape))
+
+    def _state(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str, Block]]:
+        """What it keeps for each element of a tensor. Counts and factored statistics stay a run's own."""
+        for name in self._stepping:
+            parameter = self._model.parameters[name]
+            for key, value in optimizer.state.get(parameter.holder, {}).items():
+                if isinstance(value, torch.Tensor) and value.shape == parameter.holder.shape and key != "step":
+                    yield from ((name, key, block) for block in blocks_of(parameter.state(value), parameter.shape))
+
+    def _before_update(self) -> None:
+        raise NotImplementedError
+
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        raise NotImplementedError
+
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         with unrecorded():
-            for name in self._model.names_of(held_by(optimizer)):
-                parameter = self._model.parameters[name]
-                if name not in self._copies and parameter.gradient() is not None:
-                    self._copies[name] = _own_elements(parameter).to("cpu", copy=True)
+            held = (name for name in self._model.names_of(held_by(optimizer)) if name not in self._stepped)
+            self._stepping = [name for name in held if self._model.parameters[name].gradient() is not None]
+            if self._step == 1 or self._step in self._steps:
+                self._before_update()
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._stepping and self._step + 1 in self._steps:
+            with unrecorded():
+                self._after_update(optimizer)
+        self._stepped.update(self._stepping)
+        self._stepping = []
 
     def step_ended(self, step: StepTally, *, last: bool) -> None:
-        if step.number in self._rewind.anchors:
-            self._copies = {}  # a side that resumes here knows no earlier weights
-        elif step.number % self._rewind.every == 0 and not last:
-            with unrecorded():
-                for adapter in ADAPTERS:
-                    adapter.drop_gathered_weights(self._model.root)
-                for name, copy in self._copies.items():
-                    _own_elements(self._model.parameters[name]).copy_(copy)
-                for adapter in ADAPTERS:
-                    adapter.weights_written(self._model.root)
-            self._on_rewound()
+        self._step, self._stepped = step.number + 1, set()
+
+
+class Leader(_Retaking):
+    def __init__(self, spec: RecordedSpec, folder: Path) -> None:
+        super().__init__(spec)
+        self._folder = files.private_folder(folder / files.STATES)
+
+    def _before_update(self) -> None:
+        store = TensorStore(self._folder / str(self._step))
+        store.write((f"{name} gradient", block) for name, block in self._gradients())
+
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        weights = [(name, block) for name in self._stepping for block in self._weights(name)]
+        state = [(f"{name} {key}", block) for name, key, block in self._state(optimizer)]
+        TensorStore(self._folder / str(self._step)).write(weights + state)
+
+
+class Follower(_Retaking):
+    def __init__(
+        self, spec: RecordedSpec, planned_in: Path, folder: Path, seat: Seat, on_replaced: Callable[[list[str]], None]
+    ) -> None:
+        super().__init__(spec)
+        self._leaders = [planned_in / place / files.STATES for place in spec.states_folders]  # one for each segment
+        self._spec, self._folder, self._seat, self._on_replaced = spec, folder, seat, on_replaced
+        self._store: TensorStore | None = None
+        self._nudged_at_start: set[int] = set()
+        self._errors: list[StateError] = []
+
+    def _stored(self) -> TensorStore:
+        """What the leader stored in this step. That is nothing if it had ended by then."""
+        folders = [leader / str(self._step) for leader in self._leaders]
+        self._store = self._store or TensorStore(next(filter(Path.exists, folders), folders[0]))
+        return self._store
+
+    def _nudge(self, blocks: list[Block], step: int) -> None:
+        """Moves the weights that this step begins with, alike under any layout, and another way each time."""
+        seed = self._retake.nudged.count(step)
+        for block in blocks if seed else ():
+            signs = (mix(block.places() + (seed << 48)) >> 63) * 2 + 1
+            block.values.add_(block.values * signs * _NUDGE)
+
+    def tensors_added(self, model: ModelView, names: list[str]) -> None:
+        if self._step != 1 or 1 not in self._retake.nudged:
+            return
+        with unrecorded():
+            blocks = [block for name in names for block in self._weights(name)]
+            self._nudge([block for block in blocks if block.values.data_ptr() not in self._nudged_at_start], 1)
+            self._nudged_at_start.update(block.values.data_ptr() for block in blocks)
+            for adapter in ADAPTERS:
+                adapter.weights_written(model.root)
+
+    def _before_update(self) -> None:
+        """Makes the gradient's elements equal where they agree within rounding. The probe has recorded them by now.
+
+        An optimizer can make much of a last bit: Adam in a gradient that is truly zero, Muon when it rounds to bf16.
+        Another form of such an optimizer rounds otherwise, so for that a noise run keeps its own gradients.
+        """
+        if self._spec.noise and self._retake.optimizer_rounds:
+            return
+        for name, block in self._gradients():
+            for own, stored, _ in self._stored().overlaps(f"{name} gradient", block):
+                slack = _WITHIN_ROUNDING * (stored.abs() + stored.square().mean().sqrt())
+                own.copy_(stored.where((own - stored).abs() <= slack, own))
+
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        store = self._stored()
+        for name in self._stepping:
+            store.fill(name, blocks := self._weights(name))
+            self._nudge(blocks, self._step + 1)
+        self._on_replaced(self._stepping)
+
+        squares: dict[tuple[str, str, float], list[torch.Tensor]] = defaultdict(list)
+        for name, key, block in self._state(optimizer):
+            for own, stored, dtype in store.overlaps(f"{name} {key}", block):
+                sums = torch.stack([(own - stored).double().square().sum(), stored.double().square().sum()])
+                squares[name, key, torch.finfo(dtype).eps].append(sums)
+                own.copy_(stored)
+        for (name, key, unit), parts in squares.items():
+            self._errors.append(StateError(self._step, name, key, unit, *torch.stack(parts).sum(0).tolist()))
+
+    def step_ended(self, step: StepTally, *, last: bool) -> None:
+        super().step_ended(step, last=last)
+        self._store = None
+
+    def training_ended(self) -> None:
+        if self._errors:
+            write_state_errors(self._folder, self._seat.rank, self._spec.first_step, self._errors)

@@ -60,6 +60,8 @@ def without_first_label(inputs: dict[str, torch.Tensor], sequence: SequenceShard
 
 
 def _hash_last_dim(values: torch.Tensor) -> torch.Tensor:
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj()).flatten(-2)
     bits = (values.detach().float() + 0.0).view(torch.int32) if values.is_floating_point() else values
     return mix(mix(bits.long()) + torch.arange(values.shape[-1], device=values.device)).sum(-1)
 
@@ -70,7 +72,8 @@ class Batch:
     def __init__(self, inputs: dict[str, torch.Tensor], sequence: SequenceShard | None) -> None:
         main = next(iter(inputs.values()))
         self.rows = len(main)
-        self.length = main.shape[1] if sequence or (main.ndim == 2 and not main.is_floating_point()) else 1
+        has_ids = main.ndim == 2 and not (main.is_floating_point() or main.is_complex())
+        self.length = main.shape[1] if sequence or has_ids else 1
         self.tokens, self._whole_rows = self.rows * self.length, sequence is None
         positions = sequence.positions.to(main.device) if sequence else torch.arange(self.length, device=main.device)
         mask = inputs.get("attention_mask")

@@ -14,7 +14,7 @@ _SMALL = 36  # bits dropped from each term, so that the ranks' sum can be divide
 
 
 def _is_tokens(tensor: torch.Tensor) -> bool:
-    return tensor.ndim == 2 and not tensor.is_floating_point()
+    return tensor.ndim == 2 and not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _real(name: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -30,7 +30,7 @@ def _real(name: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def _row_hashes(name: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     tensor = inputs[name].detach()
-    values = tensor.reshape(len(tensor), -1)
+    values = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(len(tensor), -1)
     bits = (values.float() + 0.0).view(torch.int32) if values.is_floating_point() else values
     terms = mix(mix(bits.long()) + torch.arange(values.shape[1], device=values.device))
     return (terms * (_real(name, inputs) if _is_tokens(tensor) else values != 0)).sum(1)

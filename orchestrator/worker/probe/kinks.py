@@ -1,4 +1,4 @@
-"""Which branches a network's ReLUs and max pools took, read from the gradients that pass through them."""
+"""Which branches a network took at its kinks, read from the gradients that pass through them."""
 
 import functools
 import re
@@ -14,7 +14,11 @@ from orchestrator.worker.patches.module_calls import unrecorded
 from orchestrator.worker.probe.sketch import mix
 from orchestrator.worker.steps import StepTally
 
-_KINKED = re.compile(r"(Relu|LeakyRelu|Hardtanh|MaxPool\dDWithIndices)Backward")
+# On one of their branches, the first of these pass a gradient on as it is, and the others pass none.
+_KINKED = re.compile(
+    r"(?:(LeakyRelu|PreluKernel|Abs)|Relu|Hardtanh|Threshold|Clamp(?:Min|Max)?|Maximum|Minimum|Max|Min|Amax|Amin"
+    r"|MaxPool\dDWithIndices|AdaptiveMaxPool\dD)Backward"
+)
 
 
 class Kinks(Observer):
@@ -31,15 +35,16 @@ class Kinks(Observer):
             for node in graph_nodes(roots):
                 if kind := _KINKED.match(type(node).__name__):
                     self._found = True
-                    node.register_hook(functools.partial(self._passed, kind[1] == "LeakyRelu"))
+                    node.register_hook(functools.partial(self._passed, bool(kind[1])))
 
-    def _passed(self, leaky: bool, onward: tuple[Any, ...], arriving: tuple[Any, ...]) -> None:
-        if onward[0] is None or isinstance(onward[0], DTensor) or not onward[0].ndim:
+    def _passed(self, two_slopes: bool, onward: tuple[Any, ...], arriving: tuple[Any, ...]) -> None:
+        gradient = next((found for found in onward if found is not None), None)
+        if gradient is None or isinstance(gradient, DTensor) or not gradient.ndim:
             return
         with unrecorded():
-            taken = (onward[0] == arriving[0]) if leaky else (onward[0] != 0)
-            # An image's place is its pixel, since a pool's choice may move within a column.
-            counts = taken.flatten(-2 if taken.ndim > 3 else -1)
+            taken = (gradient == arriving[0]) if two_slopes and gradient is onward[0] else (gradient != 0)
+            # An image's place is its pixel, since a pool's choice may move within a column. A row's own number is none.
+            counts = taken.flatten(-2 if taken.ndim > 3 else -1) if taken.ndim > 1 else taken[:, None]
             counts = counts.reshape(-1, counts.shape[-1]).sum(0)
             self._terms.append((counts * (mix(torch.arange(len(counts), device=taken.device)) >> 44)).sum())
 

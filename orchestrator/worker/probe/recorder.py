@@ -28,6 +28,7 @@ from orchestrator.worker.steps import StepTally
 
 # The model's output decides verdicts. Modules and routers only explain them, and need less room.
 _BUCKETS = {"output": BUCKETS, "module": 61, "routing": 61}
+_PARTS = ("gradient", "clipping", "weights", "own", "given")
 
 
 class Recorder(Observer):
@@ -57,17 +58,17 @@ class Recorder(Observer):
         }
         self._unwritten_start = {"parameters": described, "aliases": self._model.aliases, "stages": model.stages}
 
-    def weights_put_back(self) -> None:
-        """The step that is beginning does not start from where the last one ended."""
-        self._parts["start"] = self._weights(self._model.parameters)
+    def weights_replaced(self, names: list[str]) -> None:
+        """A control has changed these since the optimizer did, which is no part of their update."""
+        self._parts["own"] |= {name: self._parts["weights"][name] for name in names}
+        self._parts["given"] |= (given := self._weights(names))
+        self._parts["weights"] |= given
 
     def step_skipped(self, number: int) -> None:
-        start = self._parts["start"]
         self._begin_step()
-        self._parts["start"] = start
 
     def _begin_step(self) -> None:
-        self._parts: dict[str, dict[str, Part]] = {"gradient": {}, "clipping": {}, "weights": {}, "start": {}}
+        self._parts: dict[str, dict[str, Part]] = {quantity: {} for quantity in _PARTS}
         self._activations = {quantity: Activations(buckets) for quantity, buckets in _BUCKETS.items()}
         self._rates: dict[str, float] = {}
         self._hashes: list[torch.Tensor] = []
@@ -112,6 +113,8 @@ class Recorder(Observer):
             return
         with unrecorded():
             for tensor in tensors_in(output).values():
+                if tensor.is_complex():
+                    tensor = torch.view_as_real(tensor.resolve_conj())
                 if tensor.is_floating_point() and (tokens := self._batch.by_token(tensor)) is not None:
                     self._activations[quantity].add(name, self._batch, tokens)
                     self._stage_of[name] = self._stage
@@ -191,8 +194,8 @@ class Recorder(Observer):
             }
         rates = [self._rates.get(name, math.nan) for name in self._model.parameters]
         tensors = self._table("gradient") | self._table("clipping") | self._table("weights")
-        if start := self._parts["start"]:
-            tensors |= self._table("start", self._initial | start)
+        if self._parts["given"]:
+            tensors |= self._table("own") | self._table("given")
         tensors["lr"] = torch.tensor(rates, dtype=torch.float64)
         tensors["batch"] = torch.cat(self._hashes) if self._hashes else torch.zeros(0, 0, dtype=torch.int64)
         notes = self._batch_notes | {"summed": [name for name, part in self._parts["gradient"].items() if part.is_term]}

@@ -101,19 +101,25 @@ class _Held:
         return Part(summary, self.region, self.share, self.is_term)
 
 
+def local_region(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...], Region]:
+    """This rank's elements, the whole tensor's shape, and where they lie in it. A complex number is two real ones."""
+    shape, axes = tuple(tensor.shape) or (1,), mesh_axes(tensor)
+    local = local_shard(tensor).detach()  # a DTensor's own detach is slow
+    local = torch.atleast_1d(local.to_dense() if local.is_sparse else high_precision(local))
+    if local.is_complex():
+        local, shape = torch.view_as_real(local.resolve_conj()), (*shape, 2)
+    region = _region(shape, axes)
+    if local.numel() != math.prod(sum(length for *_, length in spans) for spans in region.spans):
+        raise RuntimeError(f"twinrun cannot place a shard of shape {tuple(local.shape)} in a tensor {shape} on {axes}.")
+    return local, shape, region
+
+
 def _held(tensor: Share) -> _Held:
     if isinstance(tensor, Stretch):
         values, count = tensor.values.detach().flatten(), tensor.values.numel()
         pieces = iter([(tensor.offset, values)] if count else [])
         return _Held(pieces, values.device, _identify((tensor.offset, count)), count / tensor.whole)
-    shape = tuple(tensor.shape) or (1,)
-    axes = mesh_axes(tensor)
-    local = local_shard(tensor).detach()  # a DTensor's own detach is slow
-    local = torch.atleast_1d(local.to_dense() if local.is_sparse else high_precision(local))
-    region = _region(shape, axes)
-    expected = tuple(sum(length for *_, length in spans) for spans in region.spans)
-    if local.numel() != math.prod(expected):
-        raise RuntimeError(f"twinrun cannot place a shard of shape {tuple(local.shape)} in a tensor {shape} on {axes}.")
+    local, shape, region = local_region(tensor)
     pieces = _pieces(local, shape, region) if local.numel() else iter(())
     share = local.numel() / max(1, math.prod(shape)) / region.terms
     return _Held(pieces, local.device, _identify((region.spans, region.term)), share, region.scale, region.terms > 1)

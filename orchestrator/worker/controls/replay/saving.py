@@ -45,7 +45,7 @@ class Saving(Sources):
     ) -> None:
         super().__init__(share, running_module, draws)
         self._folder = folder
-        self._pending = folder / files.SCRATCH / f"batches-{uuid.uuid4().hex}"
+        self._pending = files.private_folder(folder / files.SCRATCH / f"batches-{uuid.uuid4().hex}")
         self._sources: dict[str, _Source] = {}
         self._at_model: Rows = {}  # of the micro-batch that is under way
         self._model_rows = self._step_rows = self._steps = 0
@@ -134,7 +134,7 @@ class Saving(Sources):
         if not self.share.writes:
             return
         rank, ranks, saved = self.share.data_rank, self.share.data_ranks, []
-        target = self._folder / files.BATCHES / str(rank)
+        target = files.private_folder(self._folder / files.BATCHES) / str(rank)
         target.mkdir(parents=True, exist_ok=True)
         for name in self._feeding():
             source = self._sources[name]

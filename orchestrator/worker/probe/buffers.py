@@ -1,0 +1,96 @@
+"""The buffers that training changes, such as BatchNorm's running statistics."""
+
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from orchestrator.record.observed import BufferFacts, Observed
+from orchestrator.worker.model_view import ModelView
+from orchestrator.worker.observer import Observer
+from orchestrator.worker.patches.module_calls import unrecorded
+from orchestrator.worker.probe.shards import summarise
+from orchestrator.worker.steps import StepTally
+
+_KEPT = 8  # numbers for each buffer
+
+Sketches = dict[str, list[float]]
+
+
+def _saved_buffers(model: ModelView) -> Iterator[tuple[str, torch.nn.Module, torch.Tensor]]:
+    for module, name in model.module_names.items():
+        for field, buffer in module._buffers.items():
+            saved = field not in getattr(module, "_non_persistent_buffers_set", ())
+            if saved and buffer is not None and not (is_lazy(buffer) or buffer.is_meta):
+                yield f"{name}.{field}".lstrip("."), module, buffer
+
+
+def _is_a_ranks_own(module: torch.nn.Module, buffer: torch.Tensor) -> bool:
+    """A shard is, and so are a norm's running statistics, unless the norm shares them."""
+    if isinstance(buffer, DTensor):
+        return not all(placement.is_replicate() for placement in buffer.placements)
+    return hasattr(module, "running_mean") and not isinstance(module, torch.nn.SyncBatchNorm)
+
+
+def _added_up(sketches: Sketches, names: Collection[str]) -> list[float]:
+    """One sketch of all these buffers."""
+    return [sum(sketches[name][place] for name in names if name in sketches) for place in range(_KEPT)]
+
+
+class Buffers(Observer):
+    """Reads them after each optimizer, and those that ranks should share also around a step's first pass."""
+
+    def __init__(self, seen: Callable[[], Observed]) -> None:
+        self._seen = seen
+        self._model: ModelView | None = None
+        self._after_optimizer: list[Sketches] = []  # by step
+        self._between_steps: list[Sketches] = []  # from before the first
+        self._latest: Sketches = {}
+        self._own: set[str] = set()
+        self._in_forward: set[str] = set()
+        self._in_first_pass = True
+
+    def _sketches(self, left_out: Collection[str] = ()) -> Sketches:
+        found = {}
+        with unrecorded():
+            for name, _, buffer in _saved_buffers(self._model) if self._model else ():
+                if name not in left_out:
+                    sketch = summarise(buffer.nan_to_num(0.0, 0.0, 0.0), hashed=False).summary.sketch.tolist()
+                    found[name] = [sum(sketch[start::_KEPT]) for start in range(_KEPT)]
+        return found
+
+    def model_found(self, model: ModelView) -> None:
+        self._model = model
+        self._own = {name for name, module, buffer in _saved_buffers(model) if _is_a_ranks_own(module, buffer)}
+        self._between_steps = [self._sketches()]
+
+    def backward_begins(self, roots: list[torch.Tensor]) -> None:
+        if self._in_first_pass and self._between_steps:
+            now = self._sketches(self._own | self._in_forward)
+            self._in_forward |= {name for name in now if now[name] != self._between_steps[-1].get(name)}
+        self._in_first_pass = False
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._latest = self._sketches()
+
+    def step_ended(self, step: StepTally, *, last: bool) -> None:
+        self._after_optimizer.append(self._latest)
+        self._in_first_pass = True
+        if not last:
+            self._between_steps.append(self._sketches(self._own))
+
+    def training_ended(self) -> None:
+        if not self._between_steps:
+            return
+        seen, (first, *later) = self._seen(), self._between_steps
+        seen.changed_buffers = {name: now for name, now in self._latest.items() if now != first.get(name)}
+        if seen.changed_buffers:
+            seen.buffers_by_step = [_added_up(then, seen.changed_buffers) for then in self._after_optimizer]
+        shared = {name: now for last in later[-1:] for name, now in last.items() if now != first.get(name)}
+        if shared:
+            seen.buffers = BufferFacts(
+                shared=shared,
+                by_step=[_added_up(then, shared) for then in later],
+                in_forward=sorted(self._in_forward),
+            )
