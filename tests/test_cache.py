@@ -196,7 +196,7 @@ def test_the_cap_drops_the_least_recently_used_and_nothing_else(tmp_path):
         ("losses.json", "1.0", "2.0", "damaged"),
         ("run.json", '"probed_steps": 0', '"probed_steps": 1', "damaged"),
         ("run.json", "{", "", "no readable run"),
-        ("run.json", '"format_version": 2', '"format_version": 3', "newer twinrun"),
+        ("run.json", '"format_version": 3', '"format_version": 4', "newer twinrun"),
     ],
 )
 def test_a_damaged_run_is_never_read(tmp_path, name, old, new, message):

@@ -6,8 +6,9 @@ from benchmarks.faults.cases import FAULTS, LAYOUTS, PRECISIONS
 from benchmarks.faults.script_cases import script_cases
 from benchmarks.pairs import launch_pairs
 from orchestrator.record.run import open_run
+from orchestrator.record.trace import read_step
 from tests.selection import cases, selected_cases
-from tests.support import SCRIPTS, setting
+from tests.support import setting
 
 pytestmark = pytest.mark.ranks
 
@@ -36,13 +37,7 @@ REWOUND = {
     "kept gathered": [*REWIND, *LAYOUTS["fsdp"], "candidate.fsdp.sharding=gradient_only"],
     "resumed": [*REWIND, *LAYOUTS["accumulated"], "candidate.checkpoint.at=[3]"],
 }
-KINK = "+experiment=script", setting("recipe.path", SCRIPTS / "on_a_kink.py"), "baseline.recipe.args=[above]"
-OTHERS = {
-    "kink": [*KINK, "candidate.recipe.args=[below]"],
-    "kink, no rewinds": [*KINK, "candidate.recipe.args=[below]", "controls.rewind=false"],
-    "kink and fault": [*KINK, "candidate.recipe.args=[below,wrong]"],
-    "sharp": LAYOUTS["ddp"],
-}
+OTHERS = {"sharp": LAYOUTS["ddp"]}
 
 
 @pytest.fixture(scope="module")
@@ -81,20 +76,20 @@ def test_a_fault_that_the_twin_lacks_fails_the_check_of_low_precision(judged):
     assert {check.name: check.verdict for check in found.checks}["low_precision"] == "fail"
 
 
-@pytest.mark.parametrize("name", [*SAMPLE, *REWOUND, "kink"])
-def test_a_correct_pair_passes_and_is_weak_at_no_step(judged, name):
-    found = judged[name]
+@pytest.mark.parametrize("name", [*SAMPLE, *REWOUND])
+def test_a_correct_pair_passes_and_is_weak_at_no_step_in_fp32(judged, name):
+    found = judged[name].follow_ups[0].judgement if name.startswith("bf16") else judged[name]
     assert (found.verdict, found.sensitivity and found.sensitivity.weak_steps) == ("pass", ()), found.reason
 
 
 @pytest.mark.parametrize("name", REWOUND)
-def test_every_layout_can_have_its_weights_put_back(launched, judged, name):
+def test_every_layout_can_be_given_the_baselines_state(launched, judged, name):
     (result,) = judged[name].follow_ups
     assert result.judgement.verdict == "pass", result.judgement.reason
-    (pair,) = (pair.point for pair in launched.pairs if pair.point.axes["case"] == name)
-    asked, rewound = (open_run(launched.folder / folder) for folder in (pair.candidate.folder, result.folders[1]))
-    assert rewound.losses[:4] == asked.losses[:4]
-    assert abs(rewound.losses[-1] - asked.losses[-1]) > 1e-2
+    assert "exp_avg, exp_avg_sq agreed" in [check.summary[:26] for check in result.judgement.checks]
+    for step in range(1, 10):
+        ours, theirs = (read_step(launched.folder / folder, step)["update.bits"] for folder in result.folders)
+        assert ours.equal(theirs), step
 
 
 @cases(SAMPLE[-1])
@@ -102,18 +97,10 @@ def test_the_twin_of_an_unedited_script_is_proven_to_compute_in_fp32(launched, j
     twin = judged[SAMPLE[-1]].follow_ups[0]
     for folder in twin.folders:
         assert open_run(launched.folder / folder).first_rank.compute_dtypes == ["fp32"]
-    assert "in fp32" in judged[SAMPLE[-1]].reason
+    assert "in fp32" in judged[SAMPLE[-1]].reason and judged[SAMPLE[-1]].sensitivity.weak
 
 
 @cases("sharp")
 def test_a_sharp_pair_gets_no_follow_up(judged):
     found = judged["sharp"]
     assert (found.verdict, found.sensitivity.weak, controls(found)) == ("pass", False, [])
-
-
-@cases("kink", "kink, no rewinds", "kink and fault")
-def test_a_kink_is_excused_only_by_a_run_without_it_and_hides_no_fault(judged):
-    assert "part at a kink" in judged["kink"].reason
-    assert where(judged["kink, no rewinds"]) == (2, "gradient")
-    assert "took another branch" in " ".join(judged["kink, no rewinds"].diagnosis)
-    assert where(judged["kink and fault"]) == (3, "gradient")

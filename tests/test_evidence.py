@@ -8,7 +8,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.checks.judge import judge
+from orchestrator.checks.judge import examine, judge
 from orchestrator.checks.numeric import noise
 from orchestrator.engine import judging
 from orchestrator.engine.result import Outcome
@@ -293,12 +293,12 @@ def test_interleaved_baselines_are_measured_once_and_one_exception_costs_one_ver
 
     def judge_or_raise(case):
         judged.append(case)
-        return 1 / 0 if len(judged) == 1 else judge(sound)
+        return 1 / 0 if len(judged) == 1 else examine(sound)
 
     monkeypatch.setattr(judging, "measure_noise", lambda *runs: measured.append(runs) or [])
-    monkeypatch.setattr(judging, "judge", judge_or_raise)
-    judge_all = judging.Judging(plan, outcomes)
-    assert judge_all.advance() == []
-    first, *others = (pair.judgement for pair in judge_all.results())
+    monkeypatch.setattr(judging, "examine", judge_or_raise)
+    judge_all = judging.Judging(outcomes)
+    assert judge_all.advance(plan).runs == []
+    first, *others = judge_all.judgements(plan)
     assert (first.verdict, "ZeroDivisionError" in first.reason) == ("error", True)
     assert ([found.verdict for found in others], len(measured)) == (["pass"] * 11, 6)

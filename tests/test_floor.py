@@ -1,21 +1,23 @@
 """A pair that agrees within the floor passes with no noise runs. No other does, and no such pass is unearned."""
 
 import dataclasses
+import functools
 
 import pytest
 
-from orchestrator.checks.judge import judge, judge_without_noise
+from orchestrator.checks.judge import examine_without_noise, judge
+from orchestrator.checks.verdict import decide
 from tests.support import plan_for
 from tests.synthetic import Pairing, draw
 
 ACCUMULATED = "candidate.train.grad_accum=2"
 
 
-def test_close_agreement_passes_and_calls_its_sensitivity_an_estimate(tmp_path):
+def test_close_agreement_passes_and_states_only_how_close_it_is(tmp_path):
     case = Pairing().case(tmp_path)
-    at_floor, measured = judge_without_noise(case), judge(case)
+    at_floor, measured = decide([examine_without_noise(case)]), judge(case)
     assert (at_floor.verdict, at_floor.sensitivity.estimated, measured.sensitivity.estimated) == ("pass", True, False)
-    assert "estimate" in at_floor.reason and at_floor.sensitivity.all_steps >= measured.sensitivity.all_steps
+    assert "no gradient differs by more than 1.3e-06" in at_floor.reason and "caught" not in at_floor.reason
 
 
 @pytest.mark.parametrize("table", ["gradient", "clipping", "weights"])
@@ -23,12 +25,12 @@ def test_a_difference_just_above_the_floor_calls_for_the_noise_runs(tmp_path, ta
     pairing = Pairing()
     for steps in pairing.candidate.steps:
         steps[-1][f"{table}.sketch"].add_(5e-6 * draw(8))
-    assert judge_without_noise(pairing.case(tmp_path)) is None
+    assert examine_without_noise(pairing.case(tmp_path)) is None
 
 
-def test_an_error_of_the_stated_size_fails_once_the_noise_is_measured(tmp_path):
-    stated = judge_without_noise(Pairing().case(tmp_path / "sound")).sensitivity.all_steps
-    pairing = Pairing()
+def test_an_error_of_the_size_that_a_measured_pass_states_fails(tmp_path):
+    noisy = functools.partial(Pairing, rounding=lambda step: 1e-4)
+    stated, pairing = noisy().judge(tmp_path / "sound").sensitivity.all_steps, noisy()
     for steps in pairing.candidate.steps:
         steps[3]["gradient.sketch"].add_(stated * draw(8))
     found = pairing.judge(tmp_path / "faulty").first_divergence
@@ -40,8 +42,8 @@ def test_low_precision_never_passes_at_the_floor(tmp_path):
     for report in (*pairing.baseline.reports, *pairing.candidate.reports):
         report["observed"]["compute_dtypes"] = ["bf16"]
     case = pairing.case(tmp_path)
-    assert judge_without_noise(case) is None
-    assert judge_without_noise(dataclasses.replace(case, level="approximate")) is None
+    assert examine_without_noise(case) is None
+    assert examine_without_noise(dataclasses.replace(case, level="approximate")) is None
 
 
 @pytest.mark.parametrize(

@@ -1,119 +1,133 @@
-"""Which follow-ups are planned and chosen, and the verdict that they give together. Nothing here trains."""
+"""Which doubts a failure has, which follow-up they call for, and how that is planned. Nothing here trains."""
 
 import dataclasses
 import math
 
 import pytest
-import torch
-from torch.nn import functional
 
-from orchestrator.checks.finding import Check, Divergence, Sensitivity
-from orchestrator.checks.follow_ups import BOTH, FP32, REWIND, next_follow_up, with_follow_ups
+from orchestrator.checks.follow_ups import Means, next_follow_up
+from orchestrator.checks.judge import examine
 from orchestrator.checks.proof import check_feature
-from orchestrator.checks.verdict import FollowUpResult, Judgement
-from orchestrator.config.schema import Controls
-from orchestrator.worker.controls import smooth_kinks
-from tests.support import plan_for
-from tests.synthetic import DP, STEPS, Draft, Pairing, draw
+from orchestrator.checks.verdict import decide
+from orchestrator.launchers.registry import launcher_for
+from orchestrator.plan.follow_ups import MOST_REWINDS, most_follow_up_runs, possible_controls, with_follow_ups
+from orchestrator.plan.spec import Wish
+from orchestrator.plan.stored import load_plan, save_plan
+from orchestrator.record.spec import Retake
+from tests.support import ROOT, plan_for, setting
+from tests.synthetic import DP, STEPS, Draft, Pairing, draw, planned
+from tests.test_decide import BOTH, FP32, REWIND, crashed, failure, trial
 
 BF16 = "train.precision=bf16"
+MEANS = Means(
+    steps=10, low_precision=True, optimizer_rounds=False, may_rewind=True, affordable_states=1000, most_states=1000
+)
+EVERY_STEP = Retake(list(range(2, 11)))
 
 
-def passed(*obstacles, weak=((1, 10),)):
-    caught = 0.5 if weak else 1e-5
-    sensitivity = Sensitivity(caught, caught, caught, caught, (), f"above {caught}", bool(weak), weak)
-    return Judgement("pass", "They agree.", sensitivity=sensitivity, obstacles=frozenset(obstacles))
+def weak(controls, *obstacles):
+    return trial(controls, caught=0.5, obstacles=frozenset(obstacles))
 
 
-def failed(step, **more):
-    return Judgement("fail", f"They differ at step {step}.", first_divergence=Divergence(step, "gradient"), **more)
+def retaken(*failures, nudged=()):
+    steps = tuple(one.divergence.step for one in failures)
+    return trial(REWIND, *failures, retake=dataclasses.replace(EVERY_STEP, nudged=list(nudged)), failing_steps=steps)
 
 
-SHARP, CRASHED = passed(weak=()), Judgement("error", "The baseline ran out of memory.")
+def wish_after(*trials, **means):
+    return next_follow_up(planned(DP), trials, dataclasses.replace(MEANS, **means))
 
 
 @pytest.mark.parametrize(
-    ("asked", "done", "steps", "wanted"),
+    ("trials", "steps", "wanted"),
     [
-        (SHARP, [], 10, []),
-        (CRASHED, [], 10, []),
-        (passed("precision"), [], 10, [FP32]),
-        (passed("precision", "drift"), [], 200, [BOTH, FP32, REWIND]),
-        (passed("precision", "drift"), [(FP32, SHARP)], 10, []),
-        (passed("precision"), [(FP32, passed("drift"))], 10, [BOTH]),
-        (passed("precision", "drift"), [(FP32, CRASHED)], 10, [REWIND]),
-        (dataclasses.replace(passed("precision", "kinks"), chance="kinks"), [(FP32, SHARP)], 10, [REWIND]),
-        (passed("drift"), [(REWIND, passed("drift"))], 200, []),
+        ([trial()], 10, None),
+        ([crashed(())], 10, None),
+        ([trial((), failure(3))], 10, None),
+        ([weak((), "precision")], 10, FP32),
+        ([weak((), "precision", "drift")], 200, BOTH),
+        ([weak((), "precision", "drift"), trial(FP32)], 10, None),
+        ([weak((), "precision", "drift", "parted"), trial(FP32)], 10, REWIND),
+        ([weak((), "precision"), weak(FP32, "drift")], 10, BOTH),
+        ([weak((), "precision", "drift"), crashed(FP32)], 10, REWIND),
+        ([trial((), failure(3, "kink"), obstacles=frozenset({"precision"})), trial(FP32)], 10, REWIND),
+        ([trial((), failure(3, "drift"), obstacles=frozenset({"precision"})), trial(FP32, failure(2))], 10, None),
+        ([weak((), "drift"), dataclasses.replace(retaken(), obstacles=frozenset({"drift"}))], 10, None),
     ],
 )
-def test_the_next_follow_up_is_the_one_that_removes_what_is_left(asked, done, steps, wanted):
-    results = [FollowUpResult(*one) for one in done]
-    assert next_follow_up(asked, results, Controls(), steps=steps, low_precision=True) == wanted
+def test_the_next_follow_up_is_the_one_that_removes_what_is_left(trials, steps, wanted):
+    wish = wish_after(*trials, steps=steps)
+    assert (wish and wish.controls) == wanted
 
 
-def together(asked, *done):
-    return with_follow_ups(asked, [FollowUpResult(*one) for one in done], None)
+def test_other_draws_call_for_dropout_off_unless_it_is_off_already():
+    asked = [trial((), failure(1, "draws"))]
+    assert next_follow_up(planned("candidate.recipe.args=--fused"), asked, MEANS).controls == ("dropout_off",)
+    assert next_follow_up(planned(DP), asked, MEANS) is None
 
 
-def test_a_sharp_twin_does_not_excuse_the_pair_as_asked():
-    assert together(failed(7), (BOTH, SHARP)).verdict == "fail"
+def test_weights_are_moved_only_where_chance_strikes_again_and_only_while_the_error_changes():
+    asked, again = trial((), failure(3, "kink")), retaken(failure(3, "kink"))
+    assert wish_after(asked).retake == EVERY_STEP
+    assert wish_after(asked, again).retake.nudged == [3]
+    assert wish_after(asked, again, retaken(failure(3, "kink"), nudged=[3])) is None
+    assert wish_after(asked, again, retaken(failure(3, "kink", error=0.5), nudged=[3])).retake.nudged == [3, 3]
+    others = (retaken(failure(3, "kink", error=10.0**-number), nudged=[3]) for number in range(2, 1 + MOST_REWINDS))
+    assert wish_after(asked, again, *others) is None
 
 
-def test_a_pass_says_when_low_precision_could_not_be_checked():
-    unmade = Check("low_precision", "not_checked", "the twin starts from other weights")
-    found = with_follow_ups(passed("precision"), [FollowUpResult(FP32, SHARP)], unmade)
-    assert (found.verdict, found.not_checked, "low_precision" in found.reason) == ("pass", ("low_precision",), True)
-
-
-def test_the_earliest_failure_is_the_one_named():
-    found = together(failed(7), (FP32, failed(6)))
-    assert (found.first_divergence.step, "this shows in fp32" in found.reason) == (6, True)
-
-
-def test_a_twin_that_cannot_run_leaves_a_weak_pass_that_says_why():
-    found = together(passed("precision"), (FP32, CRASHED))
-    assert (found.verdict, found.sensitivity.weak, "ran out of memory" in found.reason) == ("pass", True, True)
-
-
-@pytest.mark.parametrize(
-    ("follow_up", "verdict"), [((REWIND, SHARP), "pass"), ((REWIND, CRASHED), "fail"), ((BOTH, SHARP), "fail")]
-)
-def test_a_failure_at_a_kink_stands_until_the_same_pair_with_no_kinks_has_passed(follow_up, verdict):
-    assert together(failed(2, chance="kinks"), follow_up).verdict == verdict
-
-
-def planned(*overrides):
-    (pair,) = plan_for(*overrides).pairs
-    return {one.controls: one for one in pair.follow_ups}
+def test_a_large_model_retakes_the_steps_in_doubt_and_a_few_more():
+    asked = trial((), failure(7, "drift"))
+    assert wish_after(asked, steps=100, affordable_states=3).retake.steps == [7, 34, 67]
+    assert wish_after(asked, steps=100, affordable_states=0).retake.steps == [7]
+    assert "no room" in wish_after(asked, steps=100, affordable_states=0, most_states=0).refusal
 
 
 @pytest.mark.parametrize(
     ("overrides", "controls"),
     [
-        ([DP], [REWIND]),
-        ([DP, BF16], [FP32, BOTH, REWIND]),
-        ([DP, BF16, "controls.rewind=false"], [FP32]),
-        ([DP, BF16, "controls.rewind=false", "controls.fp32=false"], []),
-        (["candidate.train.activation_checkpointing=true", BF16], []),
+        ([DP], {"rewind"}),
+        ([DP, BF16], {"fp32", "rewind"}),
+        ([DP, BF16, "controls.rewind=false"], {"fp32"}),
+        ([DP, BF16, "controls.rewind=false", "controls.fp32=false"], set()),
+        (["candidate.train.activation_checkpointing=true", BF16], set()),
     ],
 )
-def test_only_follow_ups_that_could_help_are_planned(overrides, controls):
-    assert list(planned(*overrides)) == controls
+def test_only_follow_ups_that_could_help_count_towards_the_bound(overrides, controls):
+    plan = plan_for(*overrides)
+    assert (possible_controls(plan.pairs[0]), bool(most_follow_up_runs(plan))) == (controls, bool(controls))
+    assert plan.follow_up_runs == ()
+
+
+def granted(wish, plan):
+    return with_follow_ups(plan, [(pair.name, wish) for pair in plan.pairs], launcher_for(plan.launcher))
 
 
 def test_a_twin_that_would_be_no_pair_is_refused_with_the_reason():
     policy = "candidate.fsdp.mixed_precision={param:bf16,reduce:fp32}"
-    twin = planned(BF16, "parallelism.dp_shard=2", "recipe=loop", policy, "checks.level=rounding")[FP32]
+    plan = plan_for(BF16, "parallelism.dp_shard=2", "recipe=loop", policy, "checks.level=rounding")
+    (twin,) = granted(Wish(FP32), plan).pairs[0].follow_ups
     assert (twin.runs, "differ only in how they use low precision" in twin.refusal) == (None, True)
 
 
 def test_a_sweep_shares_the_baseline_of_its_follow_ups():
-    pairs = plan_for("candidate.parallelism.dp_shard=2,4", BF16).pairs
+    pairs = granted(Wish(BOTH, EVERY_STEP), plan_for("candidate.parallelism.dp_shard=2,4", BF16)).pairs
     assert len({pair.follow_ups[0].runs.baseline.folder for pair in pairs}) == 1
 
 
+def test_a_stored_plan_can_be_given_follow_ups_and_keeps_sides_apart_that_differ_in_a_secret(tmp_path):
+    plan = plan_for("+baseline.env.API_TOKEN=made-up-one", "+candidate.env.API_TOKEN=made-up-two", BF16)
+    save_plan(tmp_path, plan, dict.fromkeys((run.folder for run in plan.runs), ""))
+    plan = granted(Wish(REWIND, EVERY_STEP), load_plan(tmp_path)[0])
+    plan = granted(Wish(("coverage",)), plan)
+    save_plan(tmp_path, plan, dict.fromkeys((run.folder for run in plan.all_runs), ""))
+    rewound, traced = (one.runs for one in load_plan(tmp_path)[0].pairs[0].follow_ups)
+    assert rewound.candidate.after == rewound.baseline and traced.baseline != traced.candidate
+
+
 def test_a_twin_that_kept_its_low_precision_is_not_believed(tmp_path):
-    twin = Pairing().pair.follow_ups[0].runs
+    plan = plan_for("+experiment=script", setting("recipe.path", ROOT / "examples" / "distributed_loop.py"), DP)
+    twin = granted(Wish(FP32), plan).pairs[0].follow_ups[0].runs
     drafts = [Draft.of(run.spec.settings) for run in (twin.baseline, twin.candidate)]
     for report in drafts[1].reports:
         report["observed"]["compute_dtypes"] = ["bf16"]
@@ -122,20 +136,29 @@ def test_a_twin_that_kept_its_low_precision_is_not_believed(tmp_path):
 
 
 def test_a_pass_names_the_steps_at_which_it_is_blind(tmp_path):
-    found = Pairing(rounding=lambda step: 1e-2 if step >= 3 else 1e-7).judge(tmp_path)
-    assert (found.verdict, found.sensitivity.weak_steps, found.obstacles) == ("pass", ((3, STEPS),), {"drift"})
-    assert "weak at steps 3 to 4" in found.reason
+    found = examine(Pairing(rounding=lambda step: 1e-2 if step >= 3 else 1e-7).case(tmp_path))
+    assert (found.sensitivity.weak_steps, found.obstacles) == (((3, STEPS),), {"drift"})
+    assert "weak at steps 3 to 4" in decide([found]).reason
 
 
 @pytest.mark.parametrize(
-    ("noise_before", "spike", "chance"), [(0.3, 50.0, "drift"), (1e-4, 50.0, None), (0.3, math.nan, None)]
+    ("noise_before", "spike", "doubt"), [(0.3, 50.0, "drift"), (1e-7, 50.0, None), (0.3, math.nan, None)]
 )
-def test_only_a_finite_spike_in_runs_that_have_parted_may_be_chance(tmp_path, noise_before, spike, chance):
+def test_only_a_finite_spike_in_runs_that_have_drifted_may_be_chance(tmp_path, noise_before, spike, doubt):
     pairing = Pairing(rounding=lambda step: noise_before if step >= 3 else 1e-7)
     for rank in pairing.candidate.steps:
         rank[STEPS]["gradient.sketch"][1] *= spike
-    found = pairing.judge(tmp_path)
-    assert (found.verdict, found.first_divergence.step, found.chance) == ("fail", STEPS, chance)
+    first = examine(pairing.case(tmp_path)).failures[0]
+    assert (first.divergence.step, first.doubt and first.doubt.kind) == (STEPS, doubt)
+
+
+def test_a_limit_of_the_approximate_level_holds_after_the_first_step(tmp_path):
+    pairing = Pairing(DP, "checks.level=approximate")
+    for rank in pairing.candidate.steps:
+        rank[3]["gradient.sketch"][1] *= -1
+    asked = examine(pairing.case(tmp_path))
+    for found in (decide([asked]), decide([asked, crashed(REWIND)])):
+        assert (found.verdict, found.first_divergence.step) == ("fail", 3)
 
 
 def test_a_lost_decay_shows_far_below_the_limit_on_an_update(tmp_path):
@@ -146,13 +169,3 @@ def test_a_lost_decay_shows_far_below_the_limit_on_an_update(tmp_path):
             rank[step]["weights.sketch"][1] += 4e-5 * step * draw(0)[1]
     found = pairing.judge(tmp_path / "wrong")
     assert (found.verdict, "another weight decay" in found.reason) == ("fail", True), found.reason
-
-
-@pytest.mark.parametrize(("dims", "settings"), [(1, (3, 2, 1)), (2, (2,)), (2, (3, 2, 1, 1, True)), (3, (2, 1, 0, 2))])
-def test_a_smoothed_pool_keeps_its_values_and_all_of_its_gradient(dims, settings):
-    original = getattr(functional, f"max_pool{dims}d")
-    inputs = torch.randn(2, 3, *[6] * dims, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    pooled = smooth_kinks._max_pool(dims, original, inputs, *settings)
-    pooled.sum().backward()
-    assert torch.equal(pooled, original(inputs, *settings))
-    assert math.isclose(inputs.grad.sum(), pooled.numel(), rel_tol=1e-5)

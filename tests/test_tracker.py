@@ -1,7 +1,6 @@
 """The step state machine, the tracker and the start weights, in this process."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orchestrator.worker.adapters.adapter import Stretch
-from orchestrator.worker.controls import start_weights
+from orchestrator.worker.controls import tensor_store
+from orchestrator.worker.controls.tensor_store import TensorStore, blocks_of
 from orchestrator.worker.facts import Facts
 from orchestrator.worker.patches import graph_dtypes
 from orchestrator.worker.steps import Phase, Steps, StopTraining
@@ -76,34 +76,43 @@ def test_a_thread_that_prefetches_neither_hides_a_forward_pass_nor_joins_the_mod
     assert (facts.seen.steps, facts.seen.micro_batch, facts.seen.parameters) == (1, [8], 5)
 
 
-def held(share, shape):
-    return SimpleNamespace(shape=torch.Size(shape), weight=lambda: share)
-
-
-def stretches(whole, count):
+def shares(whole, count):
+    """The blocks of each of this many ranks, which hold stretches. With 0, one rank holds the whole tensor."""
+    if not count:
+        return [blocks_of(whole, whole.shape)]
     parts = whole.view(-1).tensor_split(count)
     offsets = [sum(map(len, parts[:number])) for number in range(count)]
-    return [held(Stretch(part, at, whole.numel()), whole.shape) for part, at in zip(parts, offsets, strict=True)]
+    return [blocks_of(Stretch(part, at, whole.numel()), whole.shape) for part, at in zip(parts, offsets, strict=True)]
+
+
+def hand_over(folder, savers, loaders):
+    for blocks in savers:
+        TensorStore(folder).write(("a", block) for block in blocks)
+    for blocks in loaders:
+        TensorStore(folder).fill("a", blocks)
 
 
 @given(st.lists(st.integers(1, 6), max_size=3), st.integers(0, 5), st.integers(0, 5))
 def test_weights_arrive_whole_under_any_two_splits(tmp_path_factory, shape, savers, loaders):
-    source, target, folder = torch.randn(shape), torch.zeros(shape), tmp_path_factory.mktemp("weights")
-    for parameter in stretches(source, savers) if savers else [held(source, shape)]:
-        start_weights._save("a", parameter, folder)
-    for parameter in stretches(target, loaders) if loaders else [held(target, shape)]:
-        start_weights._load("a", parameter, folder)
+    source, target = torch.randn(shape), torch.zeros(shape)
+    hand_over(tmp_path_factory.mktemp("weights"), shares(source, savers), shares(target, loaders))
+    assert torch.equal(target, source)
+    places = [block.places().flatten() for blocks in shares(source, savers) for block in blocks]
+    assert torch.equal(torch.cat(places), torch.arange(source.numel()))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.bfloat16, torch.float64])
+def test_weights_of_any_type_and_memory_format_arrive(tmp_path, dtype):
+    source = torch.randn(2, 3, 4, 5, dtype=dtype)
+    target = torch.zeros_like(source, memory_format=torch.channels_last)
+    hand_over(tmp_path, shares(source, 0), shares(target, 0))
     assert torch.equal(target, source)
 
 
 @pytest.mark.parametrize("savers", [1, 16])
-def test_a_rank_reads_only_the_pieces_that_overlap_its_own(tmp_path, monkeypatch, savers):
-    read, original = [], start_weights.read_tensors
-    monkeypatch.setattr(start_weights, "_PIECE", 64)
-    monkeypatch.setattr(start_weights, "read_tensors", lambda path: read.append(path) or original(path))
+def test_replicas_write_each_piece_once_and_a_rank_fills_only_its_own(tmp_path, monkeypatch, savers):
+    monkeypatch.setattr(tensor_store, "_FILE_ELEMENTS", 64)
     source, target = torch.randn(64, 16), torch.zeros(64, 16)
-    for parameter in stretches(source, savers) * 2:  # with replicas
-        start_weights._save("a", parameter, tmp_path)
-    start_weights._load("a", stretches(target, 8)[3], tmp_path)
-    assert (len(list(tmp_path.rglob("*.safetensors"))), len(read)) == (16, 2)
+    hand_over(tmp_path, shares(source, savers) * 2, shares(target, 8)[3:4])
+    assert (len(list(tmp_path.iterdir())), int(target.any(1).sum())) == (16, 8)
     assert torch.equal(target[24:32], source[24:32])

@@ -11,14 +11,14 @@ from benchmarks.faults import tally
 from benchmarks.faults.cases import Case, fault_cases, long_correct_cases, recipe_cases, smollm_cases
 from benchmarks.faults.pipeline_cases import pipeline_cases, pipeline_fault_cases
 from benchmarks.faults.score import Outcome, twinrun_outcomes, usual_outcomes
-from benchmarks.faults.script_cases import script_cases
+from benchmarks.faults.script_cases import script_cases, trained_fault_cases
 from benchmarks.faults.zero_cases import zero_cases, zero_fault_cases
 from benchmarks.pairs import launch_pairs
 from orchestrator.config.overrides import format_override
 from orchestrator.engine.result import Result
 from orchestrator.store import output
 
-PARTS = ("faults", "late", "recipes", "scripts", "pipeline-faults", "pipelines", "zero-faults", "zero")
+PARTS = ("faults", "late", "trained", "recipes", "scripts", "pipeline-faults", "pipelines", "zero-faults", "zero")
 DEFAULT, WITHOUT_CONTROLS = "twinrun", "twinrun, controls off"
 _CONTROLS_OFF = ("controls.fp32=false", "controls.rewind=false")
 _OUTPUT_DIR = "output_dir="
@@ -31,6 +31,8 @@ def _launches(options: argparse.Namespace) -> Iterator[tuple[str, list[Case]]]:
         yield "faults", list(fault_cases(first, late=False))
     if "late" in options.only:
         yield "late", [*fault_cases(first, late=True), *long_correct_cases(first)]
+    if "trained" in options.only:
+        yield "trained", list(trained_fault_cases(first))
     if "zero-faults" in options.only:
         yield "zero-faults", list(zero_fault_cases(first))
     if "pipeline-faults" in options.only:

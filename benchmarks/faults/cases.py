@@ -44,7 +44,7 @@ class Fault:
     name: str
     layout: tuple[str, ...]
     quantity: str  # where it truly first shows
-    step: int = 1
+    step: int | None = 1  # None where training decides it, at some step after the first
     precisions: tuple[str, ...] = ("fp32", "bf16")  # in which it is a fault, and is tried
     script: str = "planted.py"
 
@@ -166,7 +166,7 @@ def seeded_case(label: str, precision: str, seed: int, overrides: tuple[str, ...
 
 def fault_cases(seed: int, *, late: bool) -> Iterator[Case]:
     for fault in FAULTS:
-        if (fault.step >= _LATE_FROM) == late:
+        if ((fault.step or 0) >= _LATE_FROM) == late:
             for precision in fault.precisions:
                 yield seeded_case(fault.name, precision, seed, tuple(fault.overrides), fault)
 

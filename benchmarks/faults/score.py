@@ -29,7 +29,9 @@ class Outcome:
     @property
     def placed(self) -> bool:
         fault = self.case.fault
-        return fault is not None and self.verdict == "fail" and self.place == (fault.step, fault.quantity)
+        if not (fault and self.verdict == "fail" and self.place):
+            return False
+        return self.place == (fault.step or max(2, self.place[0]), fault.quantity)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-"""The correct pairs of `networks.py`. All candidates of one network and training share a baseline."""
+"""The pairs of `networks.py`. All candidates of one network and training share a baseline."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.faults.cases import DDP, FSDP, Case
+from benchmarks.faults.cases import DDP, FSDP, Case, Fault
 from orchestrator.config.overrides import format_value
 
 NETWORKS = ("mlp", "pooling", "groupnorm", "lstm", "encoder-decoder")
@@ -67,3 +67,21 @@ def script_cases(seed: int) -> Iterator[Case]:
     for network in NETWORKS:
         for training in _trainings(network, seed):
             yield from _pairs(network, training, seed)
+
+
+def trained_fault_cases(seed: int) -> Iterator[Case]:
+    """Faults that begin only once the weights are trained, in networks with ReLUs and in one without."""
+    faults = {
+        "confident_rows_lose_their_gradient": "gradient",
+        "grown_logits_saturate": "loss",
+        "grown_weights_are_capped": "update",
+    }
+    for network in ("mlp", "pooling", "lstm"):
+        (correct,) = (
+            case for case in _pairs(network, _Training("adamw", 1e-2, 80), seed) if " accumulated-2" in case.label
+        )
+        *shared, arguments = correct.overrides
+        for name, quantity in faults.items():
+            fault = Fault(name, (), quantity, step=None, script="planted_network.py")
+            own = fault.overrides[0], f"{arguments[:-1]} {name}{arguments[-1]}"
+            yield Case(f"{name} {network}", "fp32", (*shared, *own), fault)

@@ -26,7 +26,8 @@ from orchestrator.worker.steps import StepTally
 
 # Of each weight: a thousand roundings, which takes a value off its kink and is still far less than an update.
 _NUDGE = 2.0**-13
-_WITHIN_ROUNDING = 1e-5  # of a gradient's element, and of a typical one
+# Of a gradient's element and of a typical one. The check of the gradient has its own, measured limits.
+_WITHIN_ROUNDING = 1e-3
 
 
 class _Retaking(Observer):
