@@ -75,6 +75,7 @@ def _launch(arguments: list[str], output_dir: str | os.PathLike[str] | None) -> 
         content = handed_over.read()
     message = done.stderr.strip().removeprefix("twinrun: ")
     if done.returncode == 2:
+        output.give_up(folder)
         raise UsageError(message)
     with contextlib.suppress(json.JSONDecodeError):
         result = json.loads(content)

@@ -112,3 +112,15 @@ def processes_with(variable, value):
         if (process.info["environ"] or {}).get(variable) == value:
             found.append(process)
     return found
+
+
+def contents(folder):
+    """All that a user would notice of the files under a folder."""
+    found = {}
+    for path in folder.rglob("*"):
+        if path.is_symlink():
+            found[str(path.relative_to(folder))] = path.readlink()
+        elif "__pycache__" not in path.parts:
+            content = (path.read_bytes(), path.stat().st_mtime_ns) if path.is_file() else None
+            found[str(path.relative_to(folder))] = path.stat().st_mode, content
+    return found

@@ -18,10 +18,10 @@ from orchestrator.commands.bisect import command, trials
 from orchestrator.commands.bisect.commits import Commits
 from orchestrator.commands.bisect.releases import Releases
 from orchestrator.commands.bisect.search import Search
-from orchestrator.commands.bisect.source import Unavailable
+from orchestrator.commands.bisect.source import Unavailable, cached_folder, drop_unused
 from orchestrator.errors import UsageError
 from orchestrator.secrets import Secrets
-from tests.support import Launch, request_for, setting, stored_fields
+from tests.support import Launch, contents, request_for, setting, stored_fields
 
 SCRIPT = "+experiment=script", "recipe.path=train.py"
 
@@ -109,8 +109,36 @@ def bisect(folder, capsys, good, bad, *arguments, repo="."):
 )
 def test_a_bisection_that_cannot_start_says_why(repository, tmp_path, capsys, good, bad, more, words):
     repository.commit("old"), repository.commit("new")
+    (draft := tmp_path / "cache/revisions/paper/draft").mkdir(parents=True)
+    os.utime(draft, (0, 0))
     launch, _ = bisect(tmp_path, capsys, good, bad, *more)
     assert (launch.code, words in launch.text) == (2, True), launch.text
+    assert (draft.exists(), launch.folder.exists()) == (True, False)
+
+
+def test_only_checkouts_that_have_long_been_unused_are_dropped(tmp_path):
+    old, _ = (cached_folder(tmp_path / "project", name, lambda _: None) for name in ("old", "new"))
+    (tmp_path / "project/notes").mkdir()
+    for path in (*tmp_path.rglob("old"), tmp_path / "project/notes"):
+        os.utime(path, (0, 0))
+    drop_unused(tmp_path)
+    assert sorted(path.name for path in old.parent.glob("[a-z]*")) == ["new", "notes"]
+
+
+@pytest.mark.ranks
+def test_no_try_changes_a_file_of_the_work_tree(repository, tmp_path, capsys):
+    old = repository.commit("old", lr=0.1)
+    repository.commit("new", lr=0.2)
+    clears = "import os, shutil\nshutil.rmtree('checkpoints')\nos.mkdir('checkpoints')\n"
+    saves = "\nfor name in ('checkpoints/model.pt', 'settings.json'):\n    open(name, 'w').write('a try')\n"
+    Path("saving.py").write_text(clears + "exec(open('train.py').read())" + saves)
+    Path("checkpoints").mkdir()
+    Path("checkpoints/model.pt").write_text("weeks of training")
+    before = contents(repository.folder)
+    launch, found = bisect(tmp_path, capsys, old, "HEAD", "recipe.path=saving.py", "device=cpu")
+    assert (launch.code, found["last_good"]) == (0, old), launch.text
+    assert contents(repository.folder) == before
+    assert "a try" not in [path.read_text() for path in (tmp_path / "cache").rglob("settings.json")]
 
 
 @pytest.fixture

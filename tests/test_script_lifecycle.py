@@ -174,7 +174,6 @@ def test_a_pair_is_named_after_its_script_and_what_differs(overrides, name):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([SCRIPT, *RESTART], "a script that saves in {output_dir}"),
         (pair("", "", *RESTART, "train.steps=2"), "steps below train.steps"),
         (pair("", "", DP, "train.lr=1", "train.seed=1"), "train.lr would be ignored.*only through {seed}"),
         (pair("", "x", RESTART[1]), "needs a side that resumes"),

@@ -155,7 +155,11 @@ def pairs(request, tmp_path_factory):
     known["pretrained"] = quirks(f"checkpoint={old}")
     known["resumed"] = quirks(f"checkpoint={old} with_optimizer")
     known["resumed, as asked"] = quirks(f"checkpoint={old} with_optimizer", None, "recipe.resumes=true")
-    known["shares a checkpoint"] = quirks(f"checkpoint={folder / 'shared.pt'} saves")
+    shared = folder / "shared.pt"
+    known["saves over its start"] = quirks(f"checkpoint={old} saves")
+    known["shares a checkpoint"] = quirks(
+        f"checkpoint={shared} saves", None, f"recipe.writes={format_value([str(shared)])}"
+    )
     launched = launch_pairs(
         "scripts",
         selected_cases(request, known),
@@ -198,10 +202,10 @@ def test_a_users_own_accelerate_config_decides_the_layout(pairs):
     assert (pairs["own config"].verdict, "shard=2, FSDP2" in all_said(pairs["own config"])) == ("pass", True)
 
 
-@cases("pretrained", "resumed, as asked", "resumed", "shares a checkpoint")
+@cases("pretrained", "resumed, as asked", "resumed", "saves over its start", "shares a checkpoint")
 @pytest.mark.ranks
 def test_resuming_unasked_is_an_error_but_loading_weights_is_not(pairs):
-    assert [pairs[name].verdict for name in ("pretrained", "resumed, as asked")] == ["pass", "pass"]
+    assert [pairs[name].verdict for name in ("pretrained", "resumed, as asked", "saves over its start")] == ["pass"] * 3
     for name, file in (("resumed", "old.pt"), ("shares a checkpoint", "shared.pt")):
         assert (pairs[name].verdict, f"{file}, which is another run's" in pairs[name].reason) == ("error", True)
 
@@ -222,6 +226,7 @@ def test_no_example_knows_of_twinrun():
         ([PLAIN, "recipe.args='-b {microbatch}'"], "Did you mean micro_batch"),
         ([PLAIN, "recipe.accelerate_config=nowhere.yaml"], "Cannot read"),
         (["recipe=loop", "recipe.uploads=true"], "is for recipe=script"),
+        (["recipe=loop", "recipe.writes=[cache]"], "is for recipe=script"),
     ],
 )
 def test_what_a_script_cannot_honour_is_refused(overrides, message):

@@ -50,6 +50,10 @@ def _question(point: Point, side: Side, stated: frozenset[str]) -> Question:
 def _save(request: Request, document: dict[str, object]) -> Path:
     path = choose_folder(request) / FILE
     try:
+        if path.exists() and b'"format_version"' not in path.read_bytes():
+            raise UsageError(
+                f"{path} is not an estimate of twinrun's, and is never overwritten. Set another output_dir."
+            )
         files.write_json(path, document)
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}.") from None

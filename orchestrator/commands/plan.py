@@ -34,7 +34,7 @@ def plan_only(request: Request, console: Console) -> None:
     launcher = launcher_for(request.config.launcher)
     plan = as_requested(build_plan(request, launcher, fetch_weights=False), request)
     folder = choose_folder(request)
-    with output.claim(folder, None):
+    with output.claim(folder, None, [run.folder for run in plan.runs]):
         write_plan(request, plan, folder)
         show_plan(console, plan, folder, most_rows=None)
         if preview := launcher.preview(plan, folder.resolve()):

@@ -143,6 +143,7 @@ class Recipe(Section):
     accelerate_config: Text | None = None
     trackers: bool = False
     uploads: bool = False
+    writes: list[Text] = field(default_factory=list)
     resumes: bool = False
     resume_args: list[Text] | Text = field(default_factory=list)
 

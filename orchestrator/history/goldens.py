@@ -28,8 +28,6 @@ from orchestrator.store import output
 if TYPE_CHECKING:
     from orchestrator.checks.numeric.noise import Sample
 
-_COPIES = "golden_copies"
-
 
 class Goldens:
     def __init__(self, plan: Plan, launch: Path | None = None) -> None:
@@ -38,7 +36,7 @@ class Goldens:
         self._plan, self._folder = plan, Path(plan.metadata.golden.dir)
         self._updates = plan.metadata.golden.update
         self._saves = self._updates and launch is not None and not (launch / output.RESULT).exists()
-        self._files = read_goldens(launch / _COPIES if launch and not self._updates else self._folder)
+        self._files = read_goldens(launch / output.GOLDEN_COPIES if launch and not self._updates else self._folder)
         self._checks: dict[str, Check] = {}
 
     def _of(self, config: dict[str, Any]) -> GoldenFile | None:
@@ -78,7 +76,7 @@ class Goldens:
             return
         for pair in self._plan.pairs:
             for golden in self._possible(pair):
-                files.write_bytes(launch / _COPIES / golden.path.name, golden.path.read_bytes())
+                files.write_bytes(launch / output.GOLDEN_COPIES / golden.path.name, golden.path.read_bytes())
 
     def _save(self, pair: Pair, baseline: Run, facts: dict[str, Any]) -> Check:
         """Saves the baseline over the golden of its config. One of another config may be another job's, and stays."""

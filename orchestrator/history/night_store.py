@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
@@ -106,7 +105,8 @@ class Series:
         ]
         for folder in sorted(placed, key=lambda path: path.name)[:-keep]:
             if folder.name not in {Path(name).name for name in spared} and not output.in_use(folder):
-                shutil.rmtree(folder, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    output.remove_launch(folder)
 
     @contextlib.contextmanager
     def alone(self, goes_on: Callable[[Path], bool]) -> Iterator[Callable[[Path], None]]:
@@ -127,8 +127,14 @@ class Series:
                 raise UsageError(
                     f"The night before is still under way, so this one was not started. See: status {last}"
                 )
-            yield lambda folder: files.write_json(
-                current, {"format_version": FORMAT_VERSION, "folder": str(folder.resolve())}
-            )
+
+            def announce(folder: Path) -> None:
+                files.write_json(current, {"format_version": FORMAT_VERSION, "folder": str(folder.resolve())})
+
+            try:
+                yield announce
+            except UsageError:  # this night was refused, so the one before is still the latest
+                announce(last) if last else current.unlink(missing_ok=True)
+                raise
         finally:
             lock.release()

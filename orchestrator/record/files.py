@@ -11,6 +11,7 @@ from typing import Any
 FORMAT_VERSION = 1
 CLOCK_TICK_NS = 20_000_000  # file times come from a clock that may be this far behind
 OUTPUT_MARKER = ".twinrun.json"  # in a launch's output folder
+KEPT = ".twinrun-kept"  # there too: the old content of files that are lent to a program
 
 # Written by the plan.
 SPEC = "spec.json"
@@ -27,6 +28,10 @@ SCRIPT_OUTPUT = "output"
 AUDIT = f"{SCRIPT_OUTPUT}/audit.json"
 START_WEIGHTS = f"{SCRIPT_OUTPUT}/.initial_weights"
 BATCHES = f"{SCRIPT_OUTPUT}/.batches"  # a baseline's, for the runs that replay them
+WRITTEN = "written"  # what a script has changed outside this folder
+WRITTEN_FILES = f"{WRITTEN}/files"
+TEMPORARY_MARKS = f"{WRITTEN}/temporary"
+STARTED_IN = f"{WRITTEN}/working_folder"
 PROGRESS = f"{SCRATCH}/progress"
 OWN_PORT = f"{SCRATCH}/port"
 CRASHED = f"{SCRATCH}/crashed"

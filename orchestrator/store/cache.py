@@ -98,9 +98,12 @@ class Cache:
         for entry in (*self._entries.glob("*"), *self._verdicts.glob("*")):
             with contextlib.suppress(OSError):
                 used = entry.stat().st_mtime
-                if re.fullmatch(r"[0-9a-f]{64}", entry.name):
+                if entry.is_symlink():
+                    continue
+                is_ours = (entry / files.MANIFEST).exists() or (entry / _VERDICTS).exists()
+                if is_ours and re.fullmatch(r"[0-9a-f]{64}", entry.name):
                     entries.append((used, sum(path.stat().st_size for path in entry.rglob("*")), entry))
-                elif entry.name.startswith("partial-") and time.time() - used > _ABANDONED_AFTER:
+                elif re.fullmatch(r"partial-[0-9a-f]{32}", entry.name) and time.time() - used > _ABANDONED_AFTER:
                     shutil.rmtree(entry)
         kept = 0
         for _, size, entry in sorted(entries, reverse=True):

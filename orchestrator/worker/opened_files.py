@@ -22,7 +22,8 @@ from typing import Any
 from orchestrator.installed import SITE_FOLDERS
 from orchestrator.record import files, opened
 from orchestrator.secrets import Secrets
-from orchestrator.worker.patches import native_readers
+from orchestrator.worker.overlay.view import suspended, thread
+from orchestrator.worker.patches import native_files
 
 # Code that torch writes for itself as it runs.
 GENERATED = re.compile(r"torchinductor|[./]triton/cache/|_remote_module_non_scriptable")
@@ -31,6 +32,7 @@ _COMPILERS_FOLDERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _IMPORT_SYSTEM = ("importlib", "pkgutil", "pkg_resources", "zipimport")
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
 _ONLY_PASS_IT_ON = ("subprocess", "os", "asyncio")
+_REDIRECTION = ("orchestrator.worker.overlay", "orchestrator.worker.patches")
 _MAKES = ("os.mkdir", "os.rename", "tempfile.mkdtemp")
 _EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect", *_MAKES, *_STARTS_A_PROGRAM))
 
@@ -55,6 +57,10 @@ def _absolute(given: Any) -> str | None:
 
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _only_redirects(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_REDIRECTION)
 
 
 class OpenedFiles:
@@ -84,7 +90,8 @@ class OpenedFiles:
             return
         self._thread.busy = True
         try:
-            action(*args)
+            with suspended():  # it is the real files that a later launch will look at
+                action(*args)
         except Exception:
             self.doubt()
         finally:
@@ -132,7 +139,7 @@ class OpenedFiles:
 
     def _started(self, arguments: Any, caller: FrameType) -> None:
         """A library starts compilers and asks about the machine. A script's own program may read anything."""
-        while _package_of(caller) in _ONLY_PASS_IT_ON and caller.f_back:
+        while (_package_of(caller) in _ONLY_PASS_IT_ON or _only_redirects(caller)) and caller.f_back:
             caller = caller.f_back
         if not caller.f_code.co_filename.startswith(self._libraries):
             self.doubt()
@@ -142,6 +149,8 @@ class OpenedFiles:
 
     def _handle(self, event: str, args: tuple[Any, ...], hook: FrameType) -> None:
         caller = hook.f_back or hook
+        while _only_redirects(caller) and caller.f_back:
+            caller = caller.f_back
         if event == "open":
             self._opened(args[0], args[2])
         elif event in ("os.listdir", "os.scandir"):
@@ -176,7 +185,7 @@ class OpenedFiles:
         @functools.wraps(original)
         def lookup(path: Any, *args: Any, **kwargs: Any) -> Any:
             # tempfile looks for a name that is free, and then uses it.
-            if kwargs.get("dir_fd") is None and _package_of(sys._getframe(1)) != "tempfile":
+            if kwargs.get("dir_fd") is None and _package_of(sys._getframe(1)) != "tempfile" and not thread.is_suspended:
                 self._guarded(self._note, path)
             return original(path, *args, **kwargs)
 
@@ -198,5 +207,5 @@ class OpenedFiles:
         if globber := getattr(glob, "_StringGlobber", None):
             globber.lstat = staticmethod(os.lstat)
         read, written = (functools.partial(self._guarded, note) for note in (self._read_natively, self._made))
-        native_readers.follow(read, written, self.doubt)
+        native_files.follow(read, written, self.doubt)
         sys.addaudithook(hook)

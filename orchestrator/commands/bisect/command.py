@@ -44,11 +44,9 @@ def _the_point(request: Request, flags: Flags) -> Point:
     return point
 
 
-def _source(flags: Flags, point: Point) -> Source:
+def _source(flags: Flags, point: Point, cache: Path) -> Source:
     if not (flags.good and flags.bad) or bool(flags.repo) == bool(flags.package):
         raise UsageError("`bisect` takes --good and --bad, and either --repo DIR or --package NAME.")
-    cache = cache_folder(point.config.cache_dir).resolve() / "revisions"
-    drop_unused(cache)
     if flags.repo:
         return Commits(flags.repo.expanduser(), flags.good, flags.bad, cache)
     return Releases(str(flags.package), flags.good, flags.bad, cache, point.candidate)
@@ -56,7 +54,8 @@ def _source(flags: Flags, point: Point) -> Source:
 
 def bisect(flags: Flags, request: Request, console: Console) -> Bisection:
     point = _the_point(request, flags)
-    source = _source(flags, point)
+    cache = cache_folder(point.config.cache_dir).resolve() / "revisions"
+    source = _source(flags, point, cache)
 
     def command(good: str) -> list[str]:
         ends = "--good", source.label(good), "--bad", source.label(source.bad)
@@ -68,5 +67,6 @@ def bisect(flags: Flags, request: Request, console: Console) -> Bisection:
         bisector = Bisector(point, source, command, folder, BisectionProgress(console))
         bisection = bisector.run()
         publish_bisection(bisection, bisector.shown, folder)
+    drop_unused(cache)
     show_bisection(console, bisection, folder)
     return bisection

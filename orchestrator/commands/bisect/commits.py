@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import shutil
 from pathlib import Path
 
 from orchestrator.commands.bisect.git import GitError, export, git, git_paths
@@ -19,6 +18,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.inputs.reader import split_words
 from orchestrator.record import files
 from orchestrator.store import output
+from orchestrator.worker.overlay.view import BORROWED
 
 _NOT_SHARED = ("__pycache__", output.OUTPUTS.name)
 
@@ -99,13 +99,18 @@ class Commits:
         ]
 
     def _share(self, path: Path, checkout: Path) -> None:
-        """Lets a checkout see a file of the work tree. Python would import from beside a link's target."""
+        """Lets a checkout see a file of the work tree. Python would import from beside a link's target.
+
+        A script takes the link for the file or folder itself, which it may then remove or replace in its own view.
+        """
         own, shared = self._root / path, checkout / path
-        if own.suffix == ".py" and own.is_file() and shared.parent.is_dir():
+        if not (shared.parent.is_dir() and shared.parent.resolve().is_relative_to(checkout)):
+            return
+        if own.suffix == ".py" and own.is_file():
             if not (shared.exists() and shared.read_bytes() == own.read_bytes()):
-                shutil.copyfile(own, shared)
-        elif shared.parent.is_dir() and not os.path.lexists(shared):
-            shared.symlink_to(own)
+                files.write_bytes(shared, own.read_bytes())
+        elif not os.path.lexists(shared):
+            shared.symlink_to(f"{BORROWED}{own}")
 
     def _make_checkout(self, commit: str) -> Path:
         home = self._cache / f"{self.name}-{files.digest(str(self._root))[:8]}"
@@ -143,7 +148,8 @@ class Commits:
         if inside not in self._versioned and (self._root / inside).is_file():  # one written for this search, perhaps
             if (checkout / inside).resolve() == self._root / inside and inside.parent not in self._versioned:
                 return name
-            (checkout / inside).parent.mkdir(parents=True, exist_ok=True)
+            if (checkout / inside).parent.resolve().is_relative_to(checkout):
+                (checkout / inside).parent.mkdir(parents=True, exist_ok=True)
             self._share(inside, checkout)
         return str(checkout / inside)
 

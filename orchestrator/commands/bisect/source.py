@@ -13,8 +13,10 @@ from filelock import FileLock
 
 from orchestrator.config.side import Side
 from orchestrator.plan.inputs.interpreter import Interpreter, inspect_interpreter
+from orchestrator.record import files
 
 _UNUSED_FOR = 14 * 24 * 3600  # seconds after which a checkout or a release is dropped from the cache
+_LAST_USES = ".twinrun-last-used"  # a file for each folder that twinrun has made beside it
 
 
 class Unavailable(Exception):
@@ -65,17 +67,19 @@ def cached_folder(home: Path, name: str, fill: Callable[[Path], None]) -> Path:
     folder, partial = home / name, home / ".partial"
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.with_name(f"{home.name}.lock")):
+        home.mkdir(mode=0o700, exist_ok=True)  # a repository may be private
         if not folder.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
+            partial.mkdir()
             fill(partial)
             partial.rename(folder)
-        os.utime(folder)
+        files.write_bytes(home / _LAST_USES / name, b"")
     return folder
 
 
 def drop_unused(homes: Path) -> None:
-    for folder in homes.glob("*/*"):
+    for last_use in homes.glob(f"*/{_LAST_USES}/*"):
         with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _UNUSED_FOR:
-                shutil.rmtree(folder)
+            if time.time() - last_use.stat().st_mtime > _UNUSED_FOR:
+                shutil.rmtree(last_use.parents[1] / last_use.name, ignore_errors=True)
+                last_use.unlink()

@@ -200,6 +200,8 @@ def shrink(launched: Path, name: str | None, words: list[str], composer: Compose
         folder = asked or output.new_folder(output.OUTPUTS / "shrink").absolute()
         if (folder / output.SHRUNK).exists() or (folder / "repro").exists():
             raise UsageError(f"output_dir={folder} holds a repro, which is never overwritten. Choose another folder.")
+        if (folder / "trials").exists() and not (folder / files.OUTPUT_MARKER).exists():
+            raise UsageError(f"output_dir={folder} holds other trials, which are never overwritten. Choose another.")
         working = Path(plan.metadata.working_folder)
         with (
             output.claim(folder, f"shrink {failure.pair.name}"),

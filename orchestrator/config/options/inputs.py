@@ -68,6 +68,7 @@ OPTIONS = [
     _for_scripts("recipe.accelerate_config"),  # it is compared by its content
     _for_scripts("recipe.trackers"),
     _for_scripts("recipe.uploads"),
+    _for_scripts("recipe.writes"),
     _for_scripts("recipe.resumes"),
     _for_scripts("recipe.resume_args"),  # what they load is held to what was saved
     Option("python", ByCheck("environment")),

@@ -1,1 +1,1 @@
-"""Reads the files that a script leaves in its `{output_dir}`. Nothing in them is ever run."""
+"""Reads the files that a script has saved. Nothing in them is ever run."""

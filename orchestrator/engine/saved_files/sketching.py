@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
+from orchestrator.engine.saved_files.listing import saved_files
 from orchestrator.engine.saved_files.torch_archive import is_torch_archive, read_torch_archive
 from orchestrator.record import files
 from orchestrator.record.holdings import HeldTensor, Holding, write_holdings
@@ -80,11 +81,7 @@ def _holding(path: Path, name: str) -> Holding:
 
 
 def sketch_saved_files(folder: Path) -> None:
-    output, holdings = folder / files.SCRIPT_OUTPUT, []
-    for path in sorted(output.rglob("*")):
-        name = path.relative_to(output)
-        if path.is_file() and not any(part.startswith(".") for part in name.parts):
-            holdings.append(_holding(path, name.as_posix()))
+    holdings = [_holding(path, name) for name, path in saved_files(folder).items()]
     write_holdings(
         folder / files.SAVED_FILES, [one for one in holdings if one.tensors or one.numbers or one.unreadable]
     )

@@ -28,7 +28,7 @@ def follow() -> None:
     """Runs before the program, and imports no library on its behalf."""
     lineage = Lineage.inherited()
     spec = RecordedSpec.of(files.read_json(Path(lineage.spec_path)))
-    script.guard(spec)
+    script.guard(spec, lineage)
     package = script.take_package()  # the program may have a module of the same name
 
     def attach() -> None:

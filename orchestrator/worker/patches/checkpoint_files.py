@@ -9,6 +9,8 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from orchestrator.record.observed import UNNAMED_CHECKPOINT, CheckpointFacts
+from orchestrator.worker.overlay.start import real_place
+from orchestrator.worker.overlay.view import suspended
 from orchestrator.worker.patches import around, state_creation
 from orchestrator.worker.patches.imports import when_imported
 
@@ -16,9 +18,14 @@ from orchestrator.worker.patches.imports import when_imported
 def _path(args: tuple[Any, ...], kwargs: dict[str, Any], place: int) -> Path | None:
     given = args[place] if len(args) > place else kwargs.get("f") or kwargs.get("filename")
     name = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
-    return Path(name).resolve() if isinstance(name, str | os.PathLike) else None
+    if not isinstance(name, str | os.PathLike):
+        return None
+    path = real_place(Path(name))
+    with suspended():
+        return path.resolve()
 
 
+@suspended()
 def _written(path: Path | None) -> int | None:
     return path.stat().st_mtime_ns if path and path.exists() else None
 
@@ -53,9 +60,10 @@ class CheckpointFiles:
         return original(*args, **kwargs)
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (path := _path(args, kwargs, 1)) and not path.is_relative_to(self._own):
+        result = original(*args, **kwargs)
+        if (path := _path(args, kwargs, 1)) and not path.is_relative_to(self._own):  # as `recipe.writes` allows
             self.saved.add(str(path))
-        return original(*args, **kwargs)
+        return result
 
     def _read(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._last_read = _path(args, kwargs, 0)

@@ -25,8 +25,14 @@ def _run_hidden_sitecustomize() -> None:
 
 
 _run_hidden_sitecustomize()
-if "TWINRUN_FOLLOW" in os.environ and sys.version_info >= _OLDEST:
+if "TWINRUN_FOLLOW_WRITES" in os.environ and sys.version_info >= _OLDEST:
     runpy.run_path(str(_HERE.parents[1] / "entry.py"))["load_package"]()
-    from orchestrator.worker.descendants.follow import follow
+    from orchestrator.worker.overlay.start import follow_run
 
-    follow()
+    follow_run()
+    if "TWINRUN_FOLLOW" in os.environ:
+        from orchestrator.worker.descendants.follow import follow
+
+        follow()
+    for _name in [name for name in sys.modules if name.partition(".")[0] == "orchestrator"]:
+        del sys.modules[_name]  # the program may have a module of the same name
