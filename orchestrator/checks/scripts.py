@@ -88,8 +88,6 @@ def _kernel_notes(ours: Observed, theirs: Observed) -> Iterator[str]:
 
 
 def notes(baseline: Run, candidate: Run) -> Iterator[str]:
-    if saved := sorted({path for run in (baseline, candidate) for rank in _checkpoints(run) for path in rank.saved}):
-        yield f"the script saved to {saved[0]}, outside {{output_dir}}"
     if skipped := baseline.skipped_before:
         yield f"the gradient scaler skipped {len(skipped)} of the baseline's batches, which are not compared"
     if baseline.first_rank.stopped:

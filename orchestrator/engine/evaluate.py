@@ -111,7 +111,7 @@ def evaluate(
     with hooks.folder(plan, folder) as folder:
         fingerprints = Keys(launcher.hardware or _UNKNOWN_HARDWARE)
         keys = {run.folder: fingerprints.key(run.spec) for run in plan.all_runs}
-        with output.claim(folder, _identity(plan, keys)), own_launcher:
+        with output.claim(folder, _identity(plan, keys), keys), own_launcher:
             adopted = _take_over(plan, folder, launcher)
             if not adopted:
                 hooks.write(plan, folder)

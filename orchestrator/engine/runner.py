@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.engine.early_stop import EarlyStop
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.result import Outcome
-from orchestrator.engine.script_output import missing_checkpoint
+from orchestrator.engine.script_output import clear_away, missing_checkpoint, put_back_lent_files
 from orchestrator.engine.torch_work import TorchWork
 from orchestrator.launchers import Job
 from orchestrator.launchers.gates import baselines_of
@@ -132,7 +132,9 @@ class Runner:
         self._progress.say(f"{job.run.name}: trying again, because {fault.message}")
 
     def ended(self, job: Job, fault: Fault | None, seconds: float) -> Fault | None:
+        put_back_lent_files(job.folder)
         run = self._seal(job, fault, seconds)
+        clear_away(job.folder)
         self.outcomes[job.run.folder] = Outcome(run, cached=False)
         if self.cache and run.cacheable and job.run.spec.cached:
             try:

@@ -62,8 +62,6 @@ def _noise(baseline: RunSpec, level: Level, config: Config) -> list[NoiseKind]:
 def _script_notes(*specs: RunSpec) -> Iterator[str]:
     if any(spec.steps is None and not spec.takes("steps") for spec in specs):
         yield "the script decides its number of steps; train.steps=N would stop it there"
-    if not all(spec.takes("output_dir") for spec in specs):
-        yield "recipe.args has no {output_dir}, so whatever the script saves, all its runs save in one place"
 
 
 class _Planner:

@@ -62,8 +62,6 @@ def _resumed_script(spec: RunSpec) -> Iterator[str]:
         yield "checkpoint.at needs steps below train.steps."
     if checkpoint.at and not spec.probe:
         yield "checkpoint.at needs checks.probe=true."
-    if checkpoint.at and not spec.takes("output_dir"):
-        yield "checkpoint.at needs a script that saves in {output_dir}. Put that in recipe.args."
 
 
 def _script(spec: RunSpec) -> Iterator[str]:

@@ -20,9 +20,10 @@ from orchestrator.worker.descendants.lineage import Lineage
 from orchestrator.worker.fork_safety import ForkSafety
 from orchestrator.worker.model_view import ModelView
 from orchestrator.worker.observer import Observer
+from orchestrator.worker.overlay.view import suspended
 from orchestrator.worker.patches import concurrency
 
-_PARTS = (files.SCRATCH, files.SCRIPT_OUTPUT, files.PROBE)  # all that a run writes, but for its log
+_PARTS = (files.SCRATCH, files.SCRIPT_OUTPUT, files.WRITTEN, files.PROBE)  # all that a run writes, but for its log
 
 
 def _say(text: str) -> None:
@@ -105,12 +106,14 @@ class Branching(Observer):
             self._give_up("the script trains in a process of its own")
         return False
 
+    @suspended()
     def _copy_parts(self, target: Path) -> None:
         shutil.rmtree(target, ignore_errors=True)
         for part in _PARTS:
             if (self._folder / part).exists():
                 shutil.copytree(self._folder / part, target / part, symlinks=True)
 
+    @suspended()
     def _hand_over(self, target: Path, seconds: float) -> None:
         """Moves a branch's files to its own folder, and puts back those that the set-up had left."""
         _move_parts(self._folder, target)

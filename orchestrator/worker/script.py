@@ -18,6 +18,7 @@ from orchestrator.secrets import HIDDEN, argument_variable
 from orchestrator.worker.descendants import own_ranks
 from orchestrator.worker.descendants.lineage import Lineage
 from orchestrator.worker.guards import hub_uploads, trackers
+from orchestrator.worker.overlay.start import start_in_rank
 
 # Without these a script that joins a process group could not run as one rank. Port 0 is any free one.
 _ONE_RANK = {
@@ -57,9 +58,9 @@ def arguments(spec: RecordedSpec, lineage: Lineage) -> list[str]:
     return _with_credentials(filled, spec.side.env)
 
 
-def guard(spec: RecordedSpec) -> None:
+def guard(spec: RecordedSpec, lineage: Lineage) -> None:
     if not spec.side.recipe.trackers:
-        trackers.turn_off()
+        trackers.turn_off(Path(lineage.folder, files.SCRIPT_OUTPUT))
     if not spec.side.recipe.uploads:
         hub_uploads.turn_off()
 
@@ -77,9 +78,8 @@ def prepare(spec: RecordedSpec, lineage: Lineage) -> None:
     # One rank under FSDP or DeepSpeed is started by torchrun, whose store it has to find.
     if spec.world_size == 1 and "TORCHELASTIC_USE_AGENT_STORE" not in os.environ:
         os.environ.update(_ONE_RANK)
-    if not recipe.trackers:
-        os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{output / 'mlflow.db'}"
-    guard(spec)
+    guard(spec, lineage)
+    start_in_rank(lineage, recipe.writes)
     own_ranks.number_as_slurm_tasks()
     lineage.hand_down()
     own_ranks.end_if_surplus()

@@ -11,6 +11,7 @@ from orchestrator.launchers.slurm.scheduler_calls import Slurm, SlurmError
 from orchestrator.launchers.slurm.site_defaults import find_site
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
+from orchestrator.store.output import remove_slurm_files
 from orchestrator.wording import plural
 
 
@@ -62,8 +63,8 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
     """The batches of the missing runs, ready to be submitted from a folder that holds nothing of earlier jobs."""
     if (output / job_files.CANCELLED).exists():
         cancel(output)  # an earlier scancel may have failed, and its jobs would take the new scripts for their own
-    shutil.rmtree(output / job_files.HOME, ignore_errors=True)
-    (output / job_files.JOB_LOGS).mkdir(parents=True)
+    remove_slurm_files(output)
+    (output / job_files.JOB_LOGS).mkdir(parents=True, exist_ok=True)
     for run in (*missing, *plan.stoppable, *plan.follow_up_runs):
         (output / run.folder / job_files.ENDING).unlink(missing_ok=True)
         shutil.rmtree(output / run.folder / job_files.ATTEMPTS, ignore_errors=True)

@@ -95,6 +95,7 @@ def _normalised(side: Side) -> Side:
             recipe,
             path=_absolute(recipe.path),
             cwd=_absolute(recipe.cwd),
+            writes=sorted(filter(None, map(_absolute, recipe.writes))),
             command=split_words("recipe.command", recipe.command),
             args=split_words("recipe.args", recipe.args),
             accelerate_config=_absolute(recipe.accelerate_config),
