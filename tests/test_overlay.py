@@ -92,6 +92,9 @@ SHELL = {
     "pattern": "rm dir/*a",
     "another program": "sed -i s/file/line/ a dir/sub/b && gzip dir/a && gunzip dir/a.gz",
     "another folder": "cd dir && echo changed | tee a sub/new > /dev/null",
+    "read first": "cat a > dir/copy; echo new > a",
+    "own search path": "PATH=/bin:/usr/bin; rm -r dir; cp sub/dir/a a",
+    "archive": "cp a dir/new; tar cf all.tar -C dir .; tar xf all.tar -C sub; rm all.tar",
     "after python": f"{sys.executable} -c \"import os; os.mkdir('own'); open('own/x', 'w').write('x')\"; cp own/x a",
     "before python": f"rm -r sub; mkdir sub; {sys.executable} -c \"open('sub/x', 'w').write('x')\" > sub/log",
 }
@@ -189,7 +192,8 @@ def test_only_caches_temporary_files_and_listed_paths_are_really_written(runs, t
         import pathlib, tempfile
         os.environ["HF_HOME"] = "hf"
         os.environ["TRITON_CACHE_DIR"] = "."
-        for name in ("{cache}/torch/hub/x", "{cache}/my_project/x", "hf/hub/x", "hf/x", "kept/x", "../x", "x"):
+        for name in ("{cache}/torch/hub/x", "{cache}/my_project/x", "hf/hub/x", "hf/x", "kept/x", "../x", "x",
+                     "given/models--someone--model/x"):
             pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
             pathlib.Path(name).write_text("x")
         os.replace("a", "kept/a")
@@ -198,7 +202,8 @@ def test_only_caches_temporary_files_and_listed_paths_are_really_written(runs, t
     """
     (temporary,) = map(Path, runs.printed(code, writes=[runs.project / "kept"]))
     found = {path for path in tmp_path.rglob("x") if not path.is_relative_to(runs.launch)}
-    assert found == {cache / "torch/hub/x", runs.project / "hf/hub/x", runs.project / "kept/x", temporary / "x"}
+    in_project = (runs.project / name for name in ("hf/hub/x", "kept/x", "given/models--someone--model/x"))
+    assert found == {cache / "torch/hub/x", temporary / "x", *in_project}
     assert [(runs.project / name).read_text() for name in ("a", "kept/a")] == ["first file"] * 2
     clear_away(runs.launch / "runs/run")
     assert not temporary.exists()

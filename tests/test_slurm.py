@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import AS_USER, USER, obstacle, running_cluster
-from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, setting, twinrun, wait_until
+from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, check, contents, setting, twinrun, wait_until
 from tests.test_early_stop import WRONG_FROM_STEP_6
 
 pytestmark = pytest.mark.slurm
@@ -252,6 +252,25 @@ def test_an_ordinary_user_in_a_hidden_partition_has_a_run_that_loads_wait_for_th
         (["runs/checkpoint.at=1+to_step_1"], 1),
         (["runs/checkpoint.at=1"], 1),
     ]
+
+
+@on_unaccounted
+def test_an_ordinary_users_script_resumes_on_two_nodes_and_changes_none_of_their_files(unaccounted):
+    home = unaccounted.home / "saver"
+    (home / "project/checkpoints").mkdir(parents=True)
+    for name in ("checkpoints/model.pt", "checkpoints/old.pt", "train.log"):
+        (home / "project" / name).write_text("earlier\n")
+    for path in (home, *home.rglob("*")):
+        os.chown(path, USER.pw_uid, USER.pw_gid)
+    before = contents(home / "project")
+    pair = "+experiment=script", setting("recipe.path", SCRIPTS / "saves_anywhere.py"), "recipe.args=every_step"
+    pair += setting("recipe.cwd", home / "project"), "candidate.checkpoint.at=[2]", "recipe.resume_args=--resume"
+    profile = f"HOME={home}", f"USER={USER.pw_name}", f"LOGNAME={USER.pw_name}"
+    with site_on(unaccounted, home) as site:
+        site.program = [*AS_USER, "env", "-u", "XDG_CACHE_HOME", "-u", "HF_HOME", *profile, *LAUNCH]
+        launch = site.run(*pair, *TWO_NODES, "train.steps=4", "launcher.pack=true")
+    assert (launch.code, contents(home / "project")) == (0, before), launch.text
+    assert "./checkpoints/model.pt" in check(launch.pair, "saved_files")["summary"]
 
 
 @pytest.mark.parametrize("how", ["pack", "srun --pty"])

@@ -73,7 +73,7 @@ def unpack(golden: GoldenFile, folder: Path) -> Run:
 def _portable_spec(spec: dict[str, Any]) -> dict[str, Any]:
     side = spec["side"] | {"python": None, "env": {}}
     side |= {section: side[section] | {"path": None} for section in ("model", "data", "recipe")}
-    side["recipe"] |= {"accelerate_config": None}
+    side["recipe"] |= {"accelerate_config": None, "writes": []}
     model = spec["model"] | {"folder": None, "tokenizer": None}
     return spec | {"side": side, "model": model, "script": None, "script_as_typed": None}
 

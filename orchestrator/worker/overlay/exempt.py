@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from orchestrator.record import files
 
 SYSTEM = ("/dev", "/proc", "/sys")
+HUB_CACHE = re.compile(r"/(models|datasets|spaces|kernels)--[^/]")  # wherever a `cache_dir` has put it
 # The user's cache folder is not exempt as a whole, since some projects keep their checkpoints in it.
 _IN_CACHE_FOLDER = (
     *("huggingface", "torch", "torch_extensions", "flashinfer", "vllm", "clip", "whisper", "kagglehub"),

@@ -84,6 +84,16 @@ def _walk(view: View, path: str) -> Iterator[str]:
             yield from _walk(view, f"{path}/{name}")
 
 
+def is_small(view: View, root: str) -> bool:
+    """Whether all that is at this path may be copied."""
+    room = _MOST_BYTES
+    for count, path in enumerate(_walk(view, root), 1):
+        room -= os.lstat(path).st_size
+        if room < 0 or count == _MOST_PATHS:
+            return False
+    return True
+
+
 def _keep(view: View, root: str, ledger: _Ledger, store: Path) -> None:
     paths = [path for path, _ in zip(_walk(view, root), range(_MOST_PATHS), strict=False)]
     if len(paths) == _MOST_PATHS:
@@ -146,7 +156,7 @@ def _take_changes(view: View, root: str, kept: dict[str, _Kept]) -> None:
 
 
 def _put_back(view: View, root: str, kept: dict[str, _Kept], store: Path) -> None:
-    gone = [path for path in kept if not mode_of(path)]
+    gone = {path for path in kept if not mode_of(path)}
     _take_changes(view, root, kept)
     for path, before in sorted(kept.items()):
         if stat.S_ISDIR(before.mode):
@@ -160,9 +170,11 @@ def _put_back(view: View, root: str, kept: dict[str, _Kept], store: Path) -> Non
             os.utime(path, ns=(before.stamp[2], before.stamp[2]))
         if mode_of(path) != before.mode:
             os.chmod(path, stat.S_IMODE(before.mode))
-    for path in sorted(gone):
-        os.makedirs(os.path.dirname(view.layer + path), exist_ok=True)
-        view.hide(path)
+    for path in gone:
+        if os.path.dirname(path) not in gone:
+            with contextlib.suppress(FileExistsError, NotADirectoryError):  # a file has taken its folder's place
+                os.makedirs(os.path.dirname(view.layer + path), exist_ok=True)
+            view.hide(path)
 
 
 def end_loans(launch: Path, ends: Callable[[str, Places], bool]) -> None:

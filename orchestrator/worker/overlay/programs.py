@@ -73,7 +73,7 @@ class _Start:
         try:
             place = locate(path)
         except OSError:  # the program will fail on it too, and say so in its own words
-            return self._view.layer + os.path.join(self._folder, name)
+            return self._view.layer + path
         real = os.path.join(self._view.locate(self._folder), name)
         if place == path and os.path.realpath(real) == os.path.realpath(path):
             return name
@@ -91,7 +91,9 @@ class _Start:
         path = self._resolve(name)
         parent = os.path.dirname(path)
         is_own = view.locate(path) != path or ("/" in name and view.locate(parent) != parent)
-        is_own = is_own or (view.is_changed(path) and not is_inside(view.places.started_in, path) and only_reads)
+        is_own = is_own or (name.startswith("../") and view.locate(self._folder) != self._folder)
+        if not is_own and view.is_changed(path) and not is_inside(view.places.started_in, path):
+            is_own = loans.is_small(view, path)  # a real folder, in which the run has changed something
         if is_own and may_rewrite and not re.search(r"[*?\[]", name):
             return flag + sign + self._place(name, view.to_read_whole if only_reads else view.own)
         if not only_reads:
@@ -149,6 +151,7 @@ class _Start:
         """Lends what a shell's commands name, and returns the text with the run's own paths in it."""
         self.has_shell, view, started_in = True, self._view, self._folder
         changes: list[tuple[tuple[int, int], str]] = []
+        may_skip_shims = bool(re.search(r"\bPATH=", text))
         numbered = {str(number): word for number, word in enumerate(arguments)}
         for command in shell.commands(text, self._variables | numbered):
             values = [word.value for word in command.words]
@@ -158,12 +161,12 @@ class _Start:
                 self._folder = self._resolve(values[1] if is_known else os.path.dirname(numbered.get("0", "")))
                 may_rewrite = may_rewrite and is_known
                 placed = ["cd", view.locate(self._folder)] if view.locate(self._folder) != self._folder else values
-            elif values and values[0] not in _SHIMMED:
+            elif values and (values[0] not in _SHIMMED or may_skip_shims):
                 placed = self.words(values, may_rewrite=may_rewrite)
             pairs = list(zip(command.words, placed, strict=False))
             for word in command.redirected:
                 if word.value != shell.UNKNOWN and may_rewrite:
-                    locate = {"<": view.locate, ">>": view.to_change}.get(word.redirection, view.to_overwrite)
+                    locate = view.locate if word.redirection == "<" else view.to_change  # it may be read first
                     pairs.append((word, self._place(word.value, locate)))
                 elif word.value != shell.UNKNOWN and word.redirection != "<":
                     self.lend(self._resolve(word.value))

@@ -59,6 +59,7 @@ def _database(calls: Calls) -> Callable[[Any], Any]:
         if name == ":memory:" or "mode=memory" in options:
             return given
         try:
+            os.path.exists(name)  # so that the run is known to have looked for it
             found = calls.place(name, view.locate if re.search(r"mode=ro\b|immutable=1", options) else with_journals)
         except OSError:  # it can at most be read, and SQLite has errors of its own
             return given

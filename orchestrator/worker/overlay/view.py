@@ -23,6 +23,7 @@ from urllib.parse import quote
 
 from orchestrator.record import files
 from orchestrator.worker.overlay.exempt import (
+    HUB_CACHE,
     SYSTEM,
     Places,
     exempt_prefixes,
@@ -86,7 +87,7 @@ class View:
         self._exempt, self._temporary_folders = exempt_prefixes(self.places), temporary_folders()
 
     def is_exempt(self, path: str) -> bool:
-        if f"{path}/".startswith(self._exempt):
+        if f"{path}/".startswith(self._exempt) or HUB_CACHE.search(path):
             return True
         for folder in self._temporary_folders:
             if path.startswith(f"{folder}/"):
@@ -223,6 +224,7 @@ class View:
             return copy
         if stat.S_ISLNK(mode):
             return self.take_over(path)
+        keep_content = keep_content or not os.access(place, os.W_OK)  # the call is going to fail
         draft = Path(self._root, f"draft-{uuid.uuid4().hex}")
         try:
             draft.touch(0o600)

@@ -57,6 +57,7 @@ _REDIRECTED: dict[Use, dict[str, dict[str, int]]] = {
         "torchvision.io.image": {"write_file": 0},
     },
     "change": {
+        "huggingface_hub.file_download": {"xet_get": 0},
         "lmdb": {"open": 0},
         "pyarrow.dataset": {"write_dataset": 1},
         "tokenizers": {"models.Model.save": 1},
@@ -66,7 +67,7 @@ _REDIRECTED: dict[Use, dict[str, dict[str, int]]] = {
 }
 _PATH_NAMES = (
     *("f", "file", "filename", "input_file", "name", "path", "source"),
-    *("database", "where", "dest", "sink", "base_dir", "output_file", "file_name"),
+    *("database", "where", "dest", "sink", "base_dir", "output_file", "file_name", "incomplete_path"),
 )
 # These have too many ways of reading to follow.
 _UNFOLLOWED = ("duckdb", "lmdb", "netCDF4", "nvidia.dali", "polars", "tensorstore")
