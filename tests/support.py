@@ -30,6 +30,10 @@ def setting(key, value):
     return f"{key}={format_value(str(value))}"
 
 
+def may_write(path):
+    return f"recipe.writes={format_value([str(path)])}"
+
+
 def request_for(*overrides, config_dir=None):
     return build_request(parse_overrides(overrides, multirun=True), Catalog(config_dir) if config_dir else _BUILT_IN)
 

@@ -7,9 +7,9 @@ import pytest
 
 from orchestrator.record import branches, files
 from orchestrator.record.run import open_run
-from tests.support import ROOT, setting, twinrun
+from tests.support import ROOT, may_write, setting, twinrun
 
-# Its training goes on with what the set-up left: Python's generator, a place in a file, and a file in its own folder.
+# Its training goes on with what the set-up left: Python's generator, a place in a file, and two files that it wrote.
 SCRIPT = """
 import json, os, pathlib, random, sys, time, torch
 from torch.nn.utils import get_total_norm
@@ -25,6 +25,7 @@ random.seed(0)
 torch.manual_seed(0)
 data = open(here / "data", "rb", buffering=0)
 (out / "scale").write_text("1")
+(here / "shift").write_text("")
 os.chdir(out)
 if variant == "open-log":
     log = open("log", "w")
@@ -33,7 +34,8 @@ if variant == "seeds-at-fork":
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=float(os.environ.get("RATE", 0.1)))
 for step in range(3):
-    scale = int(pathlib.Path("scale").read_text())
+    scale = int(pathlib.Path("scale").read_text()) + len((here / "shift").read_text())
+    (here / "shift").write_text("+" * (step + 1))
     loss = (model(torch.randn(4, 8) * scale * random.random()) - data.read(1)[0]).square().mean()
     loss.backward()
     norm = get_total_norm([weight.grad for weight in model.parameters()])
@@ -50,6 +52,7 @@ def failing_pair(folder, variant):
     (folder / "train.py").write_text(SCRIPT)
     (folder / "data").write_bytes(bytes(range(16)))
     pair = "+experiment=script", setting("recipe.path", folder / "train.py"), "candidate.env.RATE=0.11", "device=cpu"
+    pair += (may_write(folder / "set-ups"),)
     launch = twinrun(folder / "out", *pair, setting("recipe.args", f"{{output_dir}} {variant}"))
     assert (launch.code, launch.pair["first_divergence"]["quantity"]) == (1, "update"), launch.text
     runs = [open_run(folder / "out/runs/baseline/noise" / name) for name in NOISE]

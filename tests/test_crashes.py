@@ -10,7 +10,7 @@ import pytest
 from orchestrator.cli import main
 from orchestrator.launchers.faults import find_fault
 from orchestrator.launchers.local import resources
-from tests.support import SCRIPTS, Launch, check, command, processes_with, setting, twinrun, wait_until
+from tests.support import SCRIPTS, Launch, check, command, may_write, processes_with, setting, twinrun, wait_until
 
 MISBEHAVE = setting("candidate.recipe.path", SCRIPTS / "misbehave.py"), "train.steps=3", "device=cpu"
 STUMBLE = "+experiment=script", setting("recipe.path", SCRIPTS / "stumble.py"), "device=cpu", "cpu_bridge=false"
@@ -144,6 +144,7 @@ def test_a_baseline_that_does_not_repeat_itself_is_an_error(tmp_path):
 def test_a_stopped_launch_leaves_no_rank_and_runs_only_what_is_missing(tmp_path):
     """One launch is stopped in each way in turn, and each time its command is given again."""
     arguments = *STUMBLE, *LOSSES_ONLY, TWO_RANKS, ways("waits"), "launcher.cores=4", "cache=false"
+    arguments += (may_write(tmp_path / "waiting"),)
     out, notes = tmp_path / "out", {"MISBEHAVE_NOTES": str(tmp_path)}
     baseline, sealed_at = out / "runs/baseline/run.json", set()
     for stop, start, code in [

@@ -11,7 +11,7 @@ from benchmarks.pairs import launch_pairs
 from orchestrator.config.overrides import format_value
 from orchestrator.errors import UsageError
 from tests.selection import cases, selected_cases
-from tests.support import ROOT, SCRIPTS, plan_for, setting, twinrun
+from tests.support import ROOT, SCRIPTS, may_write, plan_for, setting, twinrun
 
 EXAMPLES = ROOT / "examples"
 DP = "candidate.parallelism.dp_replicate=2"
@@ -157,9 +157,7 @@ def pairs(request, tmp_path_factory):
     known["resumed, as asked"] = quirks(f"checkpoint={old} with_optimizer", None, "recipe.resumes=true")
     shared = folder / "shared.pt"
     known["saves over its start"] = quirks(f"checkpoint={old} saves")
-    known["shares a checkpoint"] = quirks(
-        f"checkpoint={shared} saves", None, f"recipe.writes={format_value([str(shared)])}"
-    )
+    known["shares a checkpoint"] = quirks(f"checkpoint={shared} saves", None, may_write(shared))
     launched = launch_pairs(
         "scripts",
         selected_cases(request, known),

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from orchestrator.launchers.reaper import under_subreaper
-from tests.support import SCRIPTS, command, setting, wait_until
+from tests.support import SCRIPTS, command, may_write, setting, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has subreapers")
 
@@ -35,6 +35,7 @@ def test_a_stray_ends_with_its_own_run_or_with_a_killed_launcher(tmp_path, start
     arguments = ["+experiment=script", setting("recipe.path", SCRIPTS / "strays.py"), "device=cpu", "cpu_bridge=false"]
     arguments += [setting("baseline.recipe.args", f"{tmp_path} ends")]
     arguments += [setting("candidate.recipe.args", f"{tmp_path} outlasts")]
+    arguments += [may_write(tmp_path)]
     arguments += ["checks.probe=false", "checks.require=[loss]", f"launcher.start={start}", "launcher.cores=4"]
     with subprocess.Popen(command(tmp_path / "out", *arguments)) as launcher:
         try:

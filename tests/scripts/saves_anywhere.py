@@ -81,7 +81,7 @@ dist.barrier()
 
 if "torch" in HAS:
     assert torch.load("checkpoints/model.pt", mmap=True)["2.weight"].equal(last)
-    assert torch.jit.load("checkpoints/traced").state_dict()["2.weight"].equal(last)
+    assert torch.jit.load("checkpoints/traced").state_dict()["2.weight"].equal(net[2].weight)
     assert Path("checkpoints.old/model.pt").read_text() == "weeks of training"
 if "safetensors" in HAS:
     assert load_file("checkpoints/model.safetensors")["2.weight"].equal(last)
