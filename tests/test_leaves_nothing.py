@@ -43,6 +43,7 @@ CASES = {
     "torch": (saving("torch stale"), "fail", "in ./checkpoints/model.pt is off"),
     "safetensors": (saving("safetensors stale"), "fail", "in ./checkpoints/model.safetensors is off"),
     "numpy": (saving("numpy stale"), "fail", "in ./checkpoints/last.npy is off"),
+    "distributed": (saving("distributed stale"), "fail", "in ./sharded/ is off"),
     "in place": (saving("in_place stale"), "fail", "in ./table.npy is off"),
     "a name with the time": (saving("stamped stale"), "fail", "in ./logs/TIME/model.pt is off"),
     "restart": (saving("every_step", "candidate.checkpoint.at=[2]", "recipe.resume_args=--resume"), "pass", "agree"),

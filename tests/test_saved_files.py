@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from orchestrator.engine.saved_files.sketching import sketch_saved_files
@@ -81,3 +82,25 @@ def test_a_file_that_is_cut_off_is_listed_as_unreadable(output, name):
     os.truncate(output / name, 900)
     (output / "notes.json").write_text('{"loss": ')
     assert {key: holding.unreadable for key, holding in sketched(output).items()} == {name: True}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_is_read_as_one_file(output):
+    state = {"model": {"w": torch.randn(30, 40), "scale": torch.tensor(2.0)}, "step": 3, "counts": torch.arange(3)}
+    torch.save(state, output / "plain.pt")
+    for name in ("whole", "cut"):
+        dcp.save(state, checkpoint_id=output / name)
+    os.truncate(output / "cut/__0_0.distcp", 900)
+    found = sketched(output)
+    torch.testing.assert_close(found["whole/"].sketches, found["plain.pt"].sketches, rtol=0, atol=0)
+    assert (sorted(found), found["cut/"].unreadable) == (["cut/", "plain.pt", "whole/"], True)
+
+
+def test_names_that_differ_in_their_time_are_matched_by_the_latest(output):
+    for age, name in enumerate(("run_20260102-030406", "run_20260102-030405", "step_1000", "1767323045.25")):
+        (output / name).mkdir()
+        torch.save(torch.ones(age + 1), output / name / "model.pt")
+        os.utime(output / name / "model.pt", (100 - age, 100 - age))
+    sizes = {name.split()[0]: holding.tensors[""].shape for name, holding in sketched(output).items()}
+    expected = ("run_TIME", "run_20260102-030405", "step_1000", "TIME")
+    assert sizes == {f"{name}/model.pt": [size] for size, name in enumerate(expected, 1)}

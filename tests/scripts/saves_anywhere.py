@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 HAS = set(sys.argv[1:])
 if "file_store" in HAS:
@@ -88,7 +89,8 @@ if "safetensors" in HAS:
 if "numpy" in HAS:
     assert (np.load("checkpoints/last.npy") == np.fromfile("checkpoints/raw", np.float32)).all()
 if "distributed" in HAS:
-    dcp.save(weights, checkpoint_id="sharded")
+    mesh = init_device_mesh("cpu", (ranks,))
+    dcp.save({name: distribute_tensor(one, mesh, [Shard(0)]) for name, one in weights.items()}, checkpoint_id="sharded")
     dcp.load(initial, checkpoint_id="sharded")
     assert initial["2.weight"].equal(last)
 dist.destroy_process_group()

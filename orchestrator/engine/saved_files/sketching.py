@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
+from orchestrator.engine.saved_files.distributed_checkpoint import INDEX, SHARDS, read_distributed_checkpoint
 from orchestrator.engine.saved_files.listing import saved_files
 from orchestrator.engine.saved_files.torch_archive import is_torch_archive, read_torch_archive
 from orchestrator.record import files
@@ -38,7 +39,9 @@ def _read_arrays(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _reader(path: Path) -> Reader | None:
-    if is_torch_archive(path):
+    if path.name == INDEX:
+        return read_distributed_checkpoint
+    if path.suffix != SHARDS and is_torch_archive(path):  # its last shard would pass for the whole file
         return read_torch_archive
     return {".safetensors": _read_safetensors, ".npy": _read_arrays, ".npz": _read_arrays}.get(path.suffix)
 
@@ -77,11 +80,18 @@ def _holding(path: Path, name: str) -> Holding:
             return _sketched(path, name, read)
         if path.suffix not in _OTHER_FORMATS:
             return Holding(name=name)
-    return Holding(name=name, unreadable=True, digest=files.file_digest(path))
+    parts = sorted(path.parent.glob(f"*{SHARDS}")) if path.name == INDEX else []
+    digest = files.digest(list(map(files.file_digest, parts))) if parts else files.file_digest(path)
+    return Holding(name=name, unreadable=True, digest=digest)
 
 
 def sketch_saved_files(folder: Path) -> None:
-    holdings = [_holding(path, name) for name, path in saved_files(folder).items()]
+    saved: dict[str, Path] = {}
+    for name, path in saved_files(folder).items():
+        if path.suffix == SHARDS and path.with_name(INDEX).is_file():  # a checkpoint goes by its folder's name
+            name, path = f"{name.rpartition('/')[0] or '.'}/", path.with_name(INDEX)
+        saved.setdefault(name, path)
+    holdings = [_holding(path, name) for name, path in saved.items()]
     write_holdings(
         folder / files.SAVED_FILES, [one for one in holdings if one.tensors or one.numbers or one.unreadable]
     )

@@ -9,7 +9,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -57,6 +57,10 @@ class _Unpickler(pickle.Unpickler):
         return storage
 
 
+def unpickled(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()
+
+
 def _parts(value: Any) -> dict[Any, Any]:
     """What a value holds, by name. A part that adds nothing to its tensors' names has None or a tuple."""
     if isinstance(value, _StandIn):
@@ -101,7 +105,7 @@ def is_torch_archive(path: Path) -> bool:
         return _pickle_in(archive) is not None
 
 
-def read_torch_archive(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+def read_torch_archive(path: Path | IO[bytes]) -> Iterator[tuple[str, torch.Tensor]]:
     """Its floating-point tensors, of which one at a time is in memory."""
     with zipfile.ZipFile(path) as archive:
         index = _pickle_in(archive) or ""
@@ -111,7 +115,7 @@ def read_torch_archive(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
             return torch.frombuffer(bytearray(archive.read(f"{index.partition('/')[0]}/data/{key}")), dtype=dtype)
 
         with archive.open(index) as file:
-            content = _Unpickler(file).load()
+            content = unpickled(file)
         for name, ((_, kind, key, *_), offset, shape, strides) in _layouts(_without_attributes(content), (), set()):
             if (dtype := _STORAGES.get(kind.origin)) and all(shape):
                 yield name, storage(key, dtype).as_strided(shape, strides, offset)
