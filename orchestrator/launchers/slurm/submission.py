@@ -12,6 +12,7 @@ from orchestrator.launchers.slurm.site_defaults import find_site
 from orchestrator.plan.follow_ups import MOST_FOLLOW_UPS, most_follow_up_runs
 from orchestrator.plan.spec import Plan, PlannedRun
 from orchestrator.record import files
+from orchestrator.store.output import remove_slurm_files
 from orchestrator.wording import plural
 
 
@@ -76,8 +77,8 @@ def prepare(plan: Plan, missing: list[PlannedRun], output: Path) -> list[batches
     """The batches of the missing runs, ready to be submitted from a folder that holds nothing of earlier jobs."""
     if (output / job_files.CANCELLED).exists():
         cancel(output)  # an earlier scancel may have failed, and its jobs would take the new scripts for their own
-    shutil.rmtree(output / job_files.HOME, ignore_errors=True)
-    (output / job_files.JOB_LOGS).mkdir(parents=True)
+    remove_slurm_files(output)
+    (output / job_files.JOB_LOGS).mkdir(parents=True, exist_ok=True)
     for run in (*missing, *plan.stoppable):
         _forget_attempts(output / run.folder)
     if cluster := cluster_of(plan.launcher):
