@@ -9,7 +9,8 @@ from tests.test_scripts import all_said
 
 pytestmark = pytest.mark.ranks
 
-DP, STOPPED = "candidate.parallelism.dp_replicate=2", "train.steps=3"
+DP, SHARDED = "candidate.parallelism.dp_replicate=2", "candidate.parallelism.dp_shard=2"
+STOPPED = "train.steps=3"
 
 
 def pair(both, candidate, *overrides):
@@ -20,12 +21,13 @@ def pair(both, candidate, *overrides):
 # Overrides; the verdict, or the step and the quantity of a failure; and what the report must say.
 CASES = {
     "shared buffer": (pair("--tally summed", "", DP), "pass", "1 that training changes agree"),
-    "buffer of each rank": (pair("--tally own", "", DP), (1, "update"), "ranks 0 and 1 hold different values for the buf"),
+    "buffer of each rank": (pair("--tally own", "", DP), (1, "update"), "hold different values for the buffer"),
     "buffer off by the ranks": (pair("--tally averaged", "", DP), (1, "update"), "tally ends up with other values"),
     "buffer of each pass": (pair("--tally in-forward", "--parts 2"), "pass", "may rightly depend on a micro-batch's"),
     "same keys": (pair("--export plain", "", DP), "pass", "5 tensors agree, in model.pt"),
     "prefixed keys": (pair("--export wrapper", "", DP), "fail", "the candidate has module.tally for the baseline's"),
     "lost key": (pair("--export plain", "--export no-bias", DP), "fail", "only the baseline's model.pt has last.bias"),
+    "a file for each shard": (pair("--export shards", "", SHARDED), "pass", "the sides lay it out differently"),
     "lost file": (pair("--export plain", "--export nothing", DP), "fail", "only the baseline saves its weights"),
     "same metric": (pair("--metric mean", "", DP), "pass", "The runs agree"),
     "summed metric": (pair("--metric sum", "", DP), "fail", "2.000 times as much, which is dp_replicate"),
@@ -33,7 +35,7 @@ CASES = {
     "other metric": (pair("--metric mean", "--metric other"), "fail", "val_loss in metrics.json is"),
     "complex weight": (pair("--spectral --export plain", "", DP), "pass", "6 tensors agree"),
     "imaginary part": (pair("--spectral", "--conjugates"), (1, "gradient"), "the gradient of filter is off"),
-    "frozen average": (pair("--freezes --decay 0.9", "--decay 0.5"), "fail", "the copy of the weights in average"),
+    "frozen average": (pair("--freezes --decay 0.9", "--decay 0.5"), "fail", "ends up with other values"),
     "same schedule": (pair("--schedule cosine", "--schedule closed-form", STOPPED), "pass", "would stay the same up to"),
     "shorter schedule": (pair("--schedule cosine", "--total 200", STOPPED), (10, "update"), "the learning rate would"),
     "schedule by epoch": (pair("--schedule by-epoch", "--total 200", STOPPED), (4, "update"), "scheduler's own steps"),
@@ -42,7 +44,7 @@ CASES = {
     "misspelt flag": (pair("", "--unfloded"), "error", "recipe.args left no trace"),
     "unread variable": (pair("", "", "+candidate.env.UNFOLDED=1"), "error", "and ran the same code"),
     "flag that is meant to do nothing": (pair("", "--unfloded", "checks.allow_same_code=true"), "pass", "every bit"),
-    "flag with equal bits": (pair("", "--unfolded"), "pass", "changed the code that ran: the candidate ran otherwise"),
+    "flag with equal bits": (pair("", "--unfolded"), "pass", "the code that ran: the candidate ran otherwise"),
 }  # fmt: skip
 
 
@@ -61,4 +63,4 @@ def test_what_was_seen_is_judged(launched, name):
     first = found.first_divergence
     assert ((first.step, first.quantity) if first else found.verdict) == expected, all_said(found)
     assert words in all_said(found)
-    assert set(found.unproven) <= {"recipe.args", "env.UNFOLDED"}
+    assert set(found.unproven) <= {"recipe.args", "env.UNFOLDED"} or name == "a file for each shard"

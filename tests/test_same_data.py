@@ -64,7 +64,7 @@ CASES = {
     "dropout left on": (
         sides("dropout=0.2", "dropout=0.2", DP, "controls.dropout_off=false"), "error", None, "dropout_off=true"
     ),
-    "undeclared micro-batches": (sides("dropout=0.2", "dropout=0.2 parts=2"), "pass", None, "pair with dropout off"),
+    "undeclared micro-batches": (sides("dropout=0.2", "dropout=0.2 parts=2"), "pass", None, "agree with dropout off"),
     "lost random state": (sides("dropout=0.2", "dropout=0.2 reseeds=2"), "fail", (3, "forward"), "output"),
     "other padding": (documents("padded 2"), "pass", None, "but for their padding"),
     "padded labels": (documents("miscounted 2"), "fail", (1, "loss"), "the gradients are about 2"),

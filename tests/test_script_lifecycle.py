@@ -35,7 +35,7 @@ def rebuilt(both, fault="", *overrides):
 CASES = {
     "rebuilt": (rebuilt("gain dropout ema"), "pass", "came back bit for bit"),
     "rebuilt, replicas": (rebuilt("", "", "parallelism.dp_replicate=2"), "pass", "came back bit for bit"),
-    "rebuilt, rewound": (pair("", "keeps=4 rebuilds=4", "controls.rewind=true"), "pass", "with the weights put back"),
+    "rebuilt, rewound": (pair("", "keeps=4 rebuilds=4", "controls.rewind=true"), "pass", "from the baseline's state"),
     "assigned": (pair("", "keeps=2 reloads=2 assigns", EXACT), "pass", "came back bit for bit"),
     "moments lost": (rebuilt("", "forgets_moments"), (3, "checkpoint"), "is empty after loading"),
     "weights rounded": (rebuilt("", "rounds_weights"), (3, "checkpoint"), "the loaded value of 0.weight is not"),
@@ -66,7 +66,7 @@ CASES = {
     "average on one side": (pair("", "ema", EXACT), "pass", "the copy of the weights in the candidate's average"),
     "other weight shipped": (pair(KEEPS, "halves_bias", DP), "fail", "weights.3.bias in shipped.pt is off by 50%"),
     "other moment shipped": (pair(KEEPS, "clears_moment"), "fail", "optimizer.state.0.exp_avg in shipped.pt is off"),
-    "other score": (pair(KEEPS, "score=0.25"), "pass", "score in scores.json (0.25 against the baseline's 0.5)"),
+    "other score": (pair(KEEPS, "score=0.25"), "fail", "score in scores.json is 0.25 against the baseline's 0.5"),
     "norm recomputed": (pair("norm", "recomputes", EXACT), (1, "forward"), "updates its buffers a second time"),
     "crashes at the end": (pair(KEEPS, "crashes=5", DP), "error", "5 steps that both sides finished, the runs agree"),
     "crashes midway": (pair(KEEPS, "crashes=2", "train.steps=5"), "error", "2 steps that both sides finished, the"),

@@ -125,7 +125,7 @@ CASES = {
     "clamped afterwards": (quirks("", "clamps"), "fail", "step 1, in the update: the update of head.weight"),
     "faint decay": (quirks("", "decay=1e-7"), "fail", "weight_decay=1e-07 against the baseline's weight_decay=0"),
     "buffer": (quirks("counts_calls=1", "counts_calls=2", layout=None), "fail", "the buffer calls ends up"),
-    "buffer of a rank": (quirks("counts_calls=1"), "pass", "calls changes in training"),
+    "buffer of a rank": (quirks("counts_calls=1"), "pass", "1 that training changes agree"),
     "quits": (quirks("", "quits"), "error", "unknown option"),
     "logs one rank's loss": (quirks("log={loss_file}"), "fail", "one rank's own loss"),
 }  # fmt: skip

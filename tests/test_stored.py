@@ -36,6 +36,20 @@ def test_a_stored_launch_is_shown_and_judged_again(tmp_path, capsys, archive):
     assert findings(twinrun(tmp_path / "compared", "compare", *sides).pair) == findings(before[1])
 
 
+def test_the_follow_ups_of_a_stored_launch_are_judged_again_and_its_rewinds_withdraw_nothing(tmp_path):
+    """The release passed the last pair, whose fault needs trained weights, because its rewind went back to the start."""
+    shutil.unpack_archive(STORED / "second/follow_ups.zip", tmp_path)
+    launch = Launch(1, "", tmp_path)
+    before = launch.pairs
+    assert (main(["status", str(tmp_path)]), main(["collect", str(tmp_path)])) == (1, 1)
+    for name, controls in {"twin": [["fp32"]], "replayed": [["replay"]], "ignored": []}.items():
+        assert findings(launch.pairs[name]) == findings(before[name])
+        assert [one["controls"] for one in launch.pairs[name]["follow_ups"]] == controls
+    kinked = launch.pairs["kinked"]
+    assert (before["kinked"]["verdict"], kinked["verdict"], kinked["withdrawn"]) == ("pass", "fail", [])
+    assert [(one["controls"], one["verdict"]) for one in kinked["follow_ups"]] == [(["initial_weights"], "pass")]
+
+
 @pytest.mark.ranks
 def test_a_golden_and_a_history_of_format_1_still_judge(tmp_path):
     """The golden is of examples/distributed_loop.py, and may well be from other hardware."""

@@ -108,7 +108,7 @@ def test_a_planted_fault_is_caught_placed_and_explained(pairs, name, check, word
 def test_a_correct_pair_passes_and_states_its_sensitivity(pairs, name):
     judgement = pairs[name].judgement
     assert judgement.verdict == "pass", judgement.reason
-    assert "would have been caught" in judgement.reason
+    assert ("differs by more than" if judgement.sensitivity.estimated else "would have been caught") in judgement.reason
 
 
 @cases("fp32 gpt2 ddp", "bf16 gpt2 fsdp", "no twin")

@@ -49,7 +49,7 @@ CASES = {
     ),
     "trainer, micro-batch lost": (planted("only_the_last_micro_batch_survives"), (1, "gradient"), "ZeRO stage 2"),
     "rewound": (
-        loop("--steps 6", "--stage 1 --accumulate 2", *zero(1), "controls.rewind=true"), "pass", "weights put back"
+        loop("--steps 6", "--stage 1 --accumulate 2", *zero(1), "controls.rewind=true"), "pass", "from the baseline's state"
     ),
     "bf16": (loop("--bf16", "--stage 2", *zero(2)), "pass", "also agree in fp32"),
     "undeclared": (loop("--steps 6", "--stage 2", REPLICAS), "error", "with parallelism.zero=2 parallelism.dp_shard=2"),
@@ -89,7 +89,8 @@ def test_a_sharded_run_gets_the_answer_that_it_has_earned(launched, name):
     first = found.first_divergence
     assert ((first.step, first.quantity) if first else found.verdict) == expected, all_said(found)
     assert words in all_said(found)
-    assert found.verdict != "pass" or not found.sensitivity.weak
+    sharpest = found.follow_ups[-1].judgement if found.follow_ups else found  # in bf16, that is the twin
+    assert found.verdict != "pass" or not sharpest.sensitivity.weak
 
 
 @pytest.mark.parametrize(

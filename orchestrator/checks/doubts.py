@@ -130,6 +130,8 @@ def _chance(case: Case, evidence: Evidence, failure: Check) -> Doubt | None:
         if branched.any():
             why = "a ReLU or another kink may have taken another branch on each side, which rounding alone can cause"
             return Doubt("kink", why)
+        if evidence.tie and evidence.tie.spoiled[step - 1]:
+            return Doubt("kink", "a router broke a tie the other way on each side, which rounding alone can cause")
     if step > since and _grew_from_rounding(evidence, failure, step, since):
         return Doubt("drift", "the runs had drifted apart before this step, so the difference may be chance")
     if case.level != "rounding" or first is None:

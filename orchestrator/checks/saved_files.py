@@ -28,17 +28,20 @@ _OPTIMIZER_STATE = re.compile(r"\bstate\.")
 # A JSON file holds what was measured of the model, beside what the run cost and how it was set.
 _COSTS = re.compile(r"time|sec|mem|flos|flops|speed|throughput|elapsed|duration|mfu", re.IGNORECASE)
 _METRICS = re.compile(r"loss|acc(?!um)|ppl|perplex|err|score|f1|bleu|rouge|auc|mse|mae|reward|metric", re.IGNORECASE)
-_SETTINGS = re.compile(r"(scal|weight|coef|factor|frac|ratio|interval|every|step|size|epoch|prob)\w*$", re.IGNORECASE)
+_SETTINGS = re.compile(
+    r"(scal|weight|coef|factor|frac|ratio|interval|every|step|size|epoch|prob|thresh|delta)[a-z]*$|target",
+    re.IGNORECASE,
+)
 _STATE_MARGIN = 4.0  # beyond the gradients' own, since an optimizer's moments gather many steps' errors
 _FAINT = 1e-3
 
 
-def _saved(run: Run) -> dict[str, Holding]:
+def _saved(run: Run, case: Case) -> dict[str, Holding]:
     """By file. Its tensors are renamed as the probe's are, unless two would then share a name."""
-    found = {}
+    # Up to version 2 of the record, a wrapper's prefix was no part of a key.
+    found, unwrapped = {}, min(side.format_version for side in case.sides.values()) < 3
     for holding in read_holdings(run.folder / files.SAVED_FILES):
-        # Up to version 2 of the record, a wrapper's prefix was no part of a key.
-        names = {key: f".{_WRAPPERS.sub('', key) if run.format_version < 3 else key}." for key in holding.tensors}
+        names = {key: f".{_WRAPPERS.sub('', key) if unwrapped else key}." for key in holding.tensors}
         for old, new in run.spec.side.recipe.rename.items():
             names = {key: name.replace(f".{old}.", f".{new}." if new else ".") for key, name in names.items()}
         if len(set(names.values())) == len(names):
@@ -49,14 +52,17 @@ def _saved(run: Run) -> dict[str, Holding]:
     return found
 
 
-def _is_measured(key: str, values: tuple[float, float], case: Case) -> bool:
-    """Whether this number is a metric. A setting is round, or is named as one, or was given to the script."""
-    given = " ".join(word for run in case.sides.values() for word in (*run.spec.args, *run.spec.side.env.values()))
-    typed = {float(number) for number in re.findall(r"\d*\.?\d+(?:e-?\d+)?", given)}
-    is_round = all(float(f"{value:.6g}") == value for value in values)
-    if _COSTS.search(key) or _SETTINGS.search(key) or any(abs(value) in typed and value % 1 for value in values):
+def _is_measured(key: str, values: tuple[float, float]) -> bool:
+    """Whether this number is a metric. A setting is named as one, or is round and not named as a metric."""
+    if _COSTS.search(key) or _SETTINGS.search(key):
         return False
-    return bool(_METRICS.search(key)) or not is_round
+    return bool(_METRICS.search(key)) or any(float(f"{value:.6g}") != value for value in values)
+
+
+def _are_parts(name: str, other: str) -> bool:
+    """Whether two files may hold parts of one thing: they lie side by side, or differ only in their numbers."""
+    kinds = [(posixpath.dirname(one), posixpath.splitext(one)[1]) for one in (name, other)]
+    return kinds[0] == kinds[1] or re.sub(r"\d+", "", name) == re.sub(r"\d+", "", other)
 
 
 def _is_sharded(run: Run) -> bool:
@@ -67,8 +73,8 @@ def _is_sharded(run: Run) -> bool:
 class _Comparer:
     def __init__(self, case: Case, evidence: Evidence, weights: Weights) -> None:
         self._case, self._weights = case, weights
-        self.ours, self.theirs = _saved(case.baseline), _saved(case.candidate)
-        self._again = [_saved(sample.run) for sample in case.samples if sample.kind != "ties"]
+        self.ours, self.theirs = _saved(case.baseline, case), _saved(case.candidate, case)
+        self._again = [_saved(sample.run, case) for sample in case.samples if sample.kind != "ties"]
         self._drift = 1.0 if evidence.limits.drift is None else float(evidence.limits.drift.max())
         self._same_split = split_alike(case) and case.level != "approximate"
         buffers = [name for run in case.sides.values() for name in changed_buffers(run)]
@@ -140,7 +146,7 @@ class _Comparer:
             value, other = values = ours.numbers[key], theirs.numbers[key]
             noise = max((abs(again.numbers.get(key, value) - value) for again in self._repeats(ours.name)), default=0.0)
             limit = self._case.margin * noise + min(1e4 * self._case.unit, 0.05) * abs(value)
-            if abs(other - value) <= limit or not _is_measured(key, values, self._case):
+            if abs(other - value) <= limit or not _is_measured(key, values):
                 continue
             words = f"{key} in {ours.name} is {other:.4g} against the baseline's {value:.4g}"
             if counts := counts_matching(other / value, *specs) if value else []:
@@ -173,13 +179,10 @@ class _Comparer:
         # A library may save a tied weight under one of its names, and a side may spread its tensors over more files.
         lost, extra = ([key for key in keys if not f".{key}".endswith(self._tied)] for keys in (lost, extra))
         others = (*self._alone(self.ours, self.theirs), *self._alone(self.theirs, self.ours))
-        is_spread = any(_is_sharded(run) for run in self._case.sides.values()) and any(
-            posixpath.splitext(name)[1] == posixpath.splitext(ours.name)[1]
-            and posixpath.dirname(name) == posixpath.dirname(ours.name)
-            for name in others
-        )
+        is_sharded = any(map(_is_sharded, self._case.sides.values()))
+        is_spread = is_sharded and any(_are_parts(ours.name, name) for name in others)
         ranks = [run.first_rank for run in self._case.sides.values()]
-        same_state = ranks[0].optimizers == ranks[1].optimizers and not any(map(_is_sharded, self._case.sides.values()))
+        same_state = ranks[0].optimizers == ranks[1].optimizers and not is_sharded
         reordered = sorted(ours.tensors[key].shape for key in lost) == sorted(
             theirs.tensors[key].shape for key in extra
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -20,7 +21,7 @@ parser.add_argument("--parts", type=int, default=1)
 parser.add_argument("--tally", choices=["summed", "own", "averaged", "in-forward"])
 parser.add_argument("--schedule", choices=["cosine", "closed-form", "by-hand", "by-epoch"])
 parser.add_argument("--total", type=int, default=400)
-parser.add_argument("--export", choices=["plain", "wrapper", "no-bias", "nothing"])
+parser.add_argument("--export", choices=["plain", "wrapper", "no-bias", "nothing", "shards"])
 parser.add_argument("--metric", choices=["mean", "sum", "own", "other"])
 parser.add_argument("--decay", type=float)
 for flag in ("--spectral", "--conjugates", "--freezes", "--unfolded"):
@@ -48,7 +49,9 @@ def schedule_of(optimizer):
     warm_up = lr_scheduler.LinearLR(optimizer, 0.2, total_iters=8)
     if options.schedule == "closed-form":
         angle = torch.pi / (options.total - 8)
-        decay = lr_scheduler.LambdaLR(optimizer, lambda step: (1 + torch.tensor(angle * step).double().cos().item()) / 2)
+        decay = lr_scheduler.LambdaLR(
+            optimizer, lambda step: (1 + torch.tensor(angle * step).double().cos().item()) / 2
+        )
     else:
         decay = lr_scheduler.CosineAnnealingLR(optimizer, options.total - 8)
     return lr_scheduler.SequentialLR(optimizer, [warm_up, decay], [8])
@@ -89,7 +92,11 @@ def main():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     net = Network()
-    model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False) if RANKS > 1 else net
+    model = net
+    if RANKS > 1 and options.export == "shards":
+        fully_shard(net)
+    elif RANKS > 1:
+        model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
     train(net, model)
 
     with torch.no_grad():
@@ -100,7 +107,10 @@ def main():
     if options.metric and RANK == 0:
         settings = {"loss_scale": 1 / RANKS, "share": options.parts / 4}
         (options.out / "metrics.json").write_text(json.dumps({"val_loss": error.item(), **settings}))
-    if options.export not in (None, "nothing") and RANK == 0:
+    if options.export == "shards":
+        (options.out / f"rank{RANK}").mkdir()
+        torch.save(net.state_dict(), options.out / f"rank{RANK}" / "model.pt")
+    elif options.export not in (None, "nothing") and RANK == 0:
         weights = (model if options.export == "wrapper" else net).state_dict()
         if options.export == "no-bias":
             del weights["last.bias"]

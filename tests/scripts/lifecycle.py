@@ -118,7 +118,9 @@ class Job:
         self.shadow = [old.lerp(weight, blend) for old, weight in zip(self.shadow, self.net.parameters(), strict=False)]
 
     def ship(self):
-        weights = copy.deepcopy(self.model.state_dict())
+        weights = {name: getattr(one, "full_tensor", one.clone)() for name, one in self.net.state_dict().items()}
+        if RANK:
+            return
         if "halves_bias" in WORDS:
             weights[list(weights)[-1]] /= 2
         shipped = {"weights": weights, "optimizer": self.optimizers[0].state_dict(), "words": Path("any", "object")}
@@ -150,7 +152,7 @@ def main():
             torch.save(job.state(), OUT / "last.pt")
         if "log" in WORDS:
             Path(WORDS["log"]).write_text(json.dumps(losses))
-    if "ships" in WORDS and RANK == 0:
+    if "ships" in WORDS:
         job.ship()
 
 

@@ -35,6 +35,7 @@ class Tie:
     step: int  # the first at which a router chose otherwise
     router: str
     spoiled: torch.Tensor  # by step, whether any has done so since the weights were last equal
+    is_rewound: bool  # whether each step is a draw of its own, so that a flip at any step shows what one can do
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ def _largest(values: list[torch.Tensor], samples: list[Sample], tie: Tie | None)
             counts = torch.zeros(len(value), dtype=torch.bool)
             if tie:
                 counts[: len(tie.spoiled)] = tie.spoiled[: len(value)]
+            if tie and tie.is_rewound:
+                value[:] = value.amax(0)
             value[~counts] = 0
         counted.append(value)
     return torch.stack(counted).amax(0)
@@ -220,5 +223,5 @@ def first_tie(comparison: Comparison, limits: Limits) -> Tie | None:
                 (routing.compared & ~routing.same_bits).any(1).tensor_split([one - 1 for one in comparison.rewound])
             )
             spoiled = torch.cat([cycle.cumsum(0) > 0 for cycle in cycles])
-            return Tie(step + 1, routing.names[column].partition(" ")[0], spoiled)
+            return Tie(step + 1, routing.names[column].partition(" ")[0], spoiled, bool(comparison.rewound))
     return None

@@ -34,7 +34,7 @@ def _read_arrays(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     with path.open("rb") as file:
         content = np.load(file, allow_pickle=False)
         for name, array in [("array", content)] if isinstance(content, np.ndarray) else content.items():
-            if array.dtype.kind == "f":
+            if array.dtype.kind in "fc":
                 yield name, torch.from_numpy(array)
 
 
@@ -65,9 +65,10 @@ def _json_numbers(path: Path) -> dict[str, float]:
 def _sketched(path: Path, name: str, read: Reader) -> Holding:
     holding = Holding(name=name)
     for key, tensor in read(path):
-        if tensor.is_floating_point() and tensor.numel():
+        if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
             holding.tensors[key] = HeldTensor(shape=list(tensor.shape), dtype=str(tensor.dtype).removeprefix("torch."))
-            finite = tensor.float().nan_to_num(math.nan, posinf=0.0, neginf=0.0)  # as in a mask, or a best loss
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            finite = real.float().nan_to_num(math.nan, posinf=0.0, neginf=0.0)  # as in a mask, or a best loss
             holding.sketches[key] = summarise(finite, hashed=False).summary.sketch
     return holding
 

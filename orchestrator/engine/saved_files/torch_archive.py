@@ -16,6 +16,8 @@ import torch
 _STORAGES = {
     "FloatStorage": torch.float32,
     "DoubleStorage": torch.float64,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
     "HalfStorage": torch.float16,
     "BFloat16Storage": torch.bfloat16,
 }
