@@ -36,7 +36,7 @@ CASES = {
     "complex weight": (pair("--spectral --export plain", "", DP), "pass", "6 tensors agree"),
     "imaginary part": (pair("--spectral", "--conjugates"), (1, "gradient"), "the gradient of filter is off"),
     "frozen average": (pair("--freezes --decay 0.9", "--decay 0.5"), "fail", "ends up with other values"),
-    "same schedule": (pair("--schedule cosine", "--schedule closed-form", STOPPED), "pass", "would stay the same up to"),
+    "same schedule": (pair("--schedule cosine", "--schedule closed-form", STOPPED), "pass", "would stay the same"),
     "shorter schedule": (pair("--schedule cosine", "--total 200", STOPPED), (10, "update"), "the learning rate would"),
     "schedule by epoch": (pair("--schedule by-epoch", "--total 200", STOPPED), (4, "update"), "scheduler's own steps"),
     "schedule never reached": (pair("--schedule cosine", "--total 200 --parts 2"), "pass", "The runs agree"),

@@ -37,7 +37,7 @@ def test_a_stored_launch_is_shown_and_judged_again(tmp_path, capsys, archive):
 
 
 def test_the_follow_ups_of_a_stored_launch_are_judged_again_and_its_rewinds_withdraw_nothing(tmp_path):
-    """The release passed the last pair, whose fault needs trained weights, because its rewind went back to the start."""
+    """The last pair's fault needs trained weights. Its rewind went back to the start, so the release passed it."""
     shutil.unpack_archive(STORED / "second/follow_ups.zip", tmp_path)
     launch = Launch(1, "", tmp_path)
     before = launch.pairs

@@ -49,7 +49,7 @@ CASES = {
     ),
     "trainer, micro-batch lost": (planted("only_the_last_micro_batch_survives"), (1, "gradient"), "ZeRO stage 2"),
     "rewound": (
-        loop("--steps 6", "--stage 1 --accumulate 2", *zero(1), "controls.rewind=true"), "pass", "from the baseline's state"
+        loop("--steps 6", "--stage 1 --accumulate 2", *zero(1), "controls.rewind=true"), "pass", "baseline's state"
     ),
     "bf16": (loop("--bf16", "--stage 2", *zero(2)), "pass", "also agree in fp32"),
     "undeclared": (loop("--steps 6", "--stage 2", REPLICAS), "error", "with parallelism.zero=2 parallelism.dp_shard=2"),
