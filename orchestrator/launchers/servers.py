@@ -1,4 +1,4 @@
-"""Keeps the fork servers of a launch or of a job, and chooses one for each run."""
+"""Keeps the fork servers of a launch or of a job, and chooses a pool of them for each run."""
 
 import functools
 import pkgutil
@@ -7,7 +7,7 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from orchestrator.launchers.warm import ForkServer, WarmRequest, WarmRun
+from orchestrator.launchers.warm import ServerPool, WarmRequest, WarmRun
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.spec import RunSpec
 
@@ -18,7 +18,7 @@ _READ_AT_START = re.compile(
     r"|(PYTHON|PYTORCH|TORCH|CUDA|CUBLAS|CUDNN|LANG|TMP|TEMP).*|TZ|HOME|PATH"
 )
 _CHOOSES_LIBRARIES = re.compile(r"PYTHON(PATH|HOME|USERBASE|NOUSERSITE|OPTIMIZE|WARNINGS)|LD_.*|ATEN_.*|MKL_(?!NUM).*")
-_IDLE_SERVERS = 2
+_IDLE_POOLS = 2
 
 
 @functools.lru_cache(maxsize=16)
@@ -37,57 +37,57 @@ def starts_warm(spec: RunSpec, asked: str | None) -> bool:
     return asked == "warm" or (asked is None and sys.platform == "linux")
 
 
-def _may_serve(server: ForkServer, request: WarmRequest) -> bool:
-    """Whether nothing is known to stand against it. The server has the last word."""
-    first = server.first_request
+def _may_serve(pool: ServerPool, request: WarmRequest) -> bool:
+    """Whether nothing is known to stand against it. The servers have the last word."""
+    first = pool.first_request
     if (first.executable, first.cuda, first.working_folder) != (
         request.executable,
         request.cuda,
         request.working_folder,
     ):
         return False
-    differing = {name for name, _ in first.variables.items() ^ request.variables.items()}
-    return not any(name in server.read_at_import or _READ_AT_START.fullmatch(name) for name in differing)
+    differing = first.differing_variables(request)
+    return not any(name in pool.read_at_import or _READ_AT_START.fullmatch(name) for name in differing)
 
 
 class Servers:
     def __init__(self, environment: dict[str, str], modules: list[str], *, with_guest: bool = False) -> None:
         """`environment` is what every run inherits. `with_guest` asks for a process that has this one's torch."""
         self._environment, self._modules, self._with_guest = environment, modules, with_guest
-        self._servers: list[ForkServer] = []  # the last that was used comes last
+        self._pools: list[ServerPool] = []  # the last that was used comes last
         self.guest: Connection | None = None
         self._cuda_obstacle: str | None = None
 
     @property
     def cuda_obstacle(self) -> str | None:
         """Why runs on GPUs have to start cold, once a server has found that they do."""
-        found = (server.cuda_obstacle for server in self._servers)
+        found = (pool.cuda_obstacle for pool in self._pools)
         self._cuda_obstacle = self._cuda_obstacle or next(filter(None, found), None)
         return self._cuda_obstacle
 
-    def _new_server(self, request: WarmRequest) -> ForkServer:
-        idle = [server for server in self._servers if server.is_idle and not (server.guest and server.alive)]
-        for server in idle[:-_IDLE_SERVERS]:
-            self._servers.remove(server)
-            server.close()
+    def _new_pool(self, request: WarmRequest) -> ServerPool:
+        idle = [pool for pool in self._pools if pool.is_idle and (pool.ended or not pool.guest)]
+        for pool in idle[:-_IDLE_POOLS]:
+            self._pools.remove(pool)
+            pool.close()
         same_torch = request.executable == sys.executable and not any(
             map(_CHOOSES_LIBRARIES.fullmatch, request.variables)
         )
         with_guest = self._with_guest and same_torch and self.guest is None
-        server = ForkServer(request, self._environment, self._modules, with_guest=with_guest)
-        self.guest = self.guest or server.guest
-        return server
+        pool = ServerPool(request, self._environment, self._modules, with_guest=with_guest)
+        self.guest = self.guest or pool.guest
+        return pool
 
     def start(self, request: WarmRequest) -> WarmRun:
         """A run that turns out to be `declined` has to be started again, and will then go another way."""
-        server = next((server for server in self._servers if server.alive and _may_serve(server, request)), None)
-        if server:
-            self._servers.remove(server)
+        pool = next((pool for pool in self._pools if not pool.ended and _may_serve(pool, request)), None)
+        if pool:
+            self._pools.remove(pool)
         else:
-            server = self._new_server(request)
-        self._servers.append(server)
-        return server.start(request)
+            pool = self._new_pool(request)
+        self._pools.append(pool)
+        return pool.start(request)
 
     def close(self) -> None:
-        while self._servers:
-            self._servers.pop().close()
+        while self._pools:
+            self._pools.pop().close()

@@ -1,4 +1,4 @@
-"""A warm start: the ranks are forked from a server that has already imported everything."""
+"""A warm start: the ranks are forked from servers that have already imported everything, one for each hash seed."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -19,9 +20,9 @@ from orchestrator import paths
 from orchestrator.launchers.reaper import kill_living, kill_tree, under_subreaper
 from orchestrator.plan.command import Placement, launch_arguments
 from orchestrator.record import files
+from orchestrator.worker import hash_seeds
 
 _GRACE = 0.3  # seconds for the other ranks to report, once one has failed
-_FORK_HOOK = "orchestrator.worker.fork_hook"
 
 
 def _started_at(process: psutil.Process) -> float:
@@ -41,103 +42,65 @@ class WarmRequest:
     planned_in: Path
     folder: Path  # that gets what the run writes
     port: int
+    ranks: range  # those of this node
     working_folder: str | None = None
     placement: Placement | None = None
 
+    @property
+    def seeds(self) -> dict[int, dict[int, str]]:
+        """For each hash seed, the local ranks that have it, with their way of writing it."""
+        found: dict[int, dict[int, str]] = {}
+        for local_rank, rank in enumerate(self.ranks):
+            seed = hash_seeds.of_rank(self.variables[hash_seeds.VARIABLE], rank)
+            found.setdefault(int(seed), {})[local_rank] = seed
+        return found
 
-class ForkServer:
-    """Imports under its first run's variables, and declines a later run that differs in any that an import read."""
+    def differing_variables(self, other: "WarmRequest") -> set[str]:
+        """The hash seed is not among them, since it chooses a server in a pool."""
+        return {name for name, _ in self.variables.items() ^ other.variables.items()} - {hash_seeds.VARIABLE}
 
-    def __init__(self, first: WarmRequest, inherited: dict[str, str], modules: list[str], *, with_guest: bool) -> None:
-        self.first_request, self._inherited = first, inherited
-        self.read_at_import: set[str] = set()  # so far as it has said
-        self.cuda_obstacle: str | None = None
-        self.guest: Connection | None = None
-        guests_end = None
-        if with_guest:
-            self.guest, guests_end = Pipe()
-        settings = {
-            "modules": [*modules, _FORK_HOOK],
-            "cuda": first.cuda,
-            "guest": guests_end.fileno() if guests_end else None,
-        }
+
+class _Server:
+    """One process of `worker/server.py`."""
+
+    def __init__(self, first: WarmRequest, environment: dict[str, str], modules: list[str], guest: int | None) -> None:
+        settings = {"modules": modules, "cuda": first.cuda, "guest": guest}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             under_subreaper([first.executable, str(paths.WORKER_ENTRY), "--serve", json.dumps(settings)]),
-            env=inherited | first.variables | first.late_variables,
+            env=environment,
             cwd=first.working_folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            pass_fds=[guests_end.fileno()] if guests_end else [],
+            pass_fds=[] if guest is None else [guest],
             bufsize=0,
             start_new_session=True,
         )
-        if guests_end:
-            guests_end.close()
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
         os.set_blocking(self._replies.fileno(), False)
         self._unread = b""
-        self._runs: list[WarmRun] = []
-        self._ranks: dict[int, tuple[WarmRun, int]] = {}
 
     @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def exit_code(self) -> int | None:
+        return self._process.poll()
 
-    @property
-    def is_idle(self) -> bool:
-        return all(run.stopped for run in self._runs)
-
-    def start(self, asked: WarmRequest) -> "WarmRun":
-        first, variables = self.first_request.variables, self._inherited | asked.variables
-        request = {
-            "id": len(self._runs),
-            "launch": launch_arguments(asked.planned_in, asked.port, asked.folder, asked.placement),
-            "node": asked.placement.node if asked.placement else None,
-            "port": asked.port,
-            "spec": str(asked.planned_in / files.SPEC),
-            "folder": str(asked.folder),
-            "changes": {name: variables.get(name) for name, _ in first.items() ^ asked.variables.items()},
-            "env": asked.late_variables,
-        }
-        self._runs.append(WarmRun(self, asked.folder))
+    def send(self, request: dict[str, Any]) -> None:
         with contextlib.suppress(BrokenPipeError):  # the run will find that the server has died
             self._requests.write(json.dumps(request).encode() + b"\n")
-        return self._runs[-1]
 
-    def receive(self) -> None:
+    def replies(self) -> list[dict[str, Any]]:
         *lines, self._unread = (self._unread + (self._replies.read() or b"")).split(b"\n")
-        for reply in map(json.loads, lines):
-            if "declined" in reply:
-                self.read_at_import.update(reply["declined"])
-                self.cuda_obstacle = reply["cuda_obstacle"]
-                self._runs[reply["id"]].declined = True
-            elif "id" in reply:
-                run = self._runs[reply["id"]]
-                self._ranks |= {pid: (run, rank) for rank, pid in enumerate(reply["pids"])}
-                run.forked(reply["pids"], reply.get("error"))
-            elif reply["pid"] in self._ranks:
-                run, rank = self._ranks.pop(reply["pid"])
-                run.exited(rank, reply["code"])
-
-    def failed_before_cuda(self) -> bool:
-        """Whether this server, which has ended, was for GPUs and never forked a rank. That counts as an obstacle."""
-        if self.first_request.cuda and not any(run.pids for run in self._runs):
-            self.cuda_obstacle = self.cuda_obstacle or f"the fork server ended with code {self._process.returncode}"
-            return True
-        return False
+        return list(map(json.loads, lines))
 
     def last_words(self) -> str:
         self._log.seek(0)
-        return (
-            f"{self._log.read().decode(errors='replace')}\nthe fork server ended with code {self._process.returncode}"
-        )
+        return f"{self._log.read().decode(errors='replace')}\nthe fork server ended with code {self.exit_code}"
 
     def kill_orphans(self) -> None:
         """Kills what ended ranks have left behind: every child of the subreaper but its first, the server."""
-        if sys.platform != "linux" or not self.alive:
+        if sys.platform != "linux" or self.exit_code is not None:
             return
         with contextlib.suppress(psutil.Error):
             subreaper = psutil.Process(self._process.pid)
@@ -147,19 +110,111 @@ class ForkServer:
                 time.sleep(0.01)
 
     def close(self) -> None:
-        if self.alive:
+        if self.exit_code is None:
             kill_tree(psutil.Process(self._process.pid))
         self._process.wait()
         for file in (self._requests, self._replies, self._log):
             file.close()
+
+
+class ServerPool:
+    """Servers that differ only in their hash seeds.
+
+    They import under their first run's variables, and decline a later run that differs in any that an import read.
+    """
+
+    def __init__(self, first: WarmRequest, inherited: dict[str, str], modules: list[str], *, with_guest: bool) -> None:
+        self.first_request, self._inherited, self._modules = first, inherited, modules
+        self.read_at_import: set[str] = set()  # so far as they have said
+        self.cuda_obstacle: str | None = None
+        self.guest: Connection | None = None
+        self._servers: dict[int, _Server] = {}  # by hash seed
+        self._runs: list[WarmRun] = []
+        self._ranks: dict[int, tuple[WarmRun, int]] = {}
+        if with_guest:
+            self.guest, guests_end = Pipe()
+            with guests_end:
+                self._add_server(min(first.seeds), guests_end.fileno())
+
+    def _add_server(self, seed: int, guest: int | None = None) -> None:
+        first = self.first_request
+        environment = self._inherited | first.variables | first.late_variables | {hash_seeds.VARIABLE: str(seed)}
+        self._servers[seed] = _Server(first, environment, self._modules, guest)
+
+    @property
+    def ended(self) -> _Server | None:
+        """A server that has ended, after which the pool is of no more use."""
+        return next((server for server in self._servers.values() if server.exit_code is not None), None)
+
+    @property
+    def is_idle(self) -> bool:
+        return all(run.stopped for run in self._runs)
+
+    def start(self, asked: WarmRequest) -> "WarmRun":
+        """Asks for the first rank. The others follow once it has been forked, when its port listens."""
+        for seed in asked.seeds.keys() - self._servers.keys():
+            self._add_server(seed)
+        self._runs.append(WarmRun(self, asked))
+        self._ask(len(self._runs) - 1, min(asked.seeds))
+        return self._runs[-1]
+
+    def _ask(self, number: int, seed: int) -> None:
+        asked = self._runs[number].request
+        variables = self._inherited | asked.variables
+        request = {
+            "id": number,
+            "launch": launch_arguments(asked.planned_in, asked.port, asked.folder, asked.placement),
+            "node": asked.placement.node if asked.placement else None,
+            "port": asked.port,
+            "spec": str(asked.planned_in / files.SPEC),
+            "folder": str(asked.folder),
+            "seeds": list(asked.seeds[seed].items()),
+            "changes": {name: variables.get(name) for name in asked.differing_variables(self.first_request)},
+            "env": asked.late_variables,
+        }
+        self._servers[seed].send(request)
+
+    def receive(self) -> None:
+        for seed, reply in [(seed, reply) for seed, server in self._servers.items() for reply in server.replies()]:
+            if "declined" in reply:
+                self.read_at_import.update(reply["declined"])
+                self.cuda_obstacle = reply["cuda_obstacle"]
+                self._runs[reply["id"]].declined = True
+            elif "id" in reply:
+                run = self._runs[reply["id"]]
+                first, *others = run.request.seeds
+                pids = dict(zip(run.request.seeds[seed], reply["pids"], strict=False))
+                self._ranks |= {pid: (run, rank) for rank, pid in pids.items()}
+                run.forked(pids, reply.get("error"))
+                if seed == first and not (run.stopped or reply.get("error")):
+                    for other in others:
+                        self._ask(reply["id"], other)
+            elif reply["pid"] in self._ranks:
+                run, rank = self._ranks.pop(reply["pid"])
+                run.exited(rank, reply["code"])
+
+    def failed_before_cuda(self, ended: _Server) -> bool:
+        """Whether this pool was for GPUs and never forked a rank. That counts as an obstacle."""
+        if self.first_request.cuda and not any(run.pids for run in self._runs):
+            self.cuda_obstacle = self.cuda_obstacle or f"the fork server ended with code {ended.exit_code}"
+            return True
+        return False
+
+    def kill_orphans(self) -> None:
+        for server in self._servers.values():
+            server.kill_orphans()
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            server.close()
         if self.guest:
             self.guest.close()
 
 
 class WarmRun:
-    def __init__(self, server: ForkServer, folder: Path) -> None:
-        self._server, self._folder = server, folder
-        self.pids: list[int] = []
+    def __init__(self, pool: ServerPool, request: WarmRequest) -> None:
+        self._pool, self.request = pool, request
+        self.pids: dict[int, int] = {}  # by local rank
         self._exits: dict[int, int] = {}
         self._fails_at: float | None = None
         self.stopped = False
@@ -168,10 +223,10 @@ class WarmRun:
     def _abandon(self, reason: str) -> None:
         self._fails_at = 0.0
         with contextlib.suppress(OSError):
-            (self._folder / files.LAUNCHER_LOG).write_text(f"{reason}\n", encoding="utf-8")
+            (self.request.folder / files.LAUNCHER_LOG).write_text(f"{reason}\n", encoding="utf-8")
 
-    def forked(self, pids: list[int], error: str | None) -> None:
-        self.pids = pids
+    def forked(self, pids: dict[int, int], error: str | None) -> None:
+        self.pids |= pids
         if self.stopped:
             self.stop()
         elif error:
@@ -184,15 +239,15 @@ class WarmRun:
             self._fails_at = time.monotonic() + _GRACE
 
     def succeeded(self) -> bool | None:
-        alive = self._server.alive
-        self._server.receive()
-        if self.declined or (not alive and self._server.failed_before_cuda()):
+        ended = self._pool.ended
+        self._pool.receive()
+        if self.declined or (ended and self._pool.failed_before_cuda(ended)):
             self.declined = True
             return False
-        if self.pids and len(self._exits) == len(self.pids):
+        if len(self._exits) == len(self.request.ranks):
             return self._fails_at is None
-        if not alive:
-            self._abandon(self._server.last_words())
+        if ended:
+            self._abandon(ended.last_words())
         return False if self._fails_at is not None and time.monotonic() > self._fails_at else None
 
     def exits(self) -> dict[int, int]:
@@ -202,7 +257,7 @@ class WarmRun:
         """Each rank leads a process group. Whatever has left its group is an orphan once the rank has ended."""
         self.stopped = True
         running = []
-        for rank, pid in enumerate(self.pids):
+        for rank, pid in self.pids.items():
             if rank not in self._exits:
                 with contextlib.suppress(psutil.Error):
                     running.append(psutil.Process(pid))
@@ -210,4 +265,4 @@ class WarmRun:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         psutil.wait_procs(running, timeout=5)
-        self._server.kill_orphans()
+        self._pool.kill_orphans()

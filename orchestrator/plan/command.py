@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator import paths
+from orchestrator.installed import is_installed
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record import files
+from orchestrator.worker import hash_seeds
 
 # Left over from another launch, these would quietly turn a run into something else.
 _INHERITED = re.compile(
@@ -32,10 +34,15 @@ def inherited_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _INHERITED.fullmatch(name)}
 
 
+def runs_users_code(spec: RunSpec) -> bool:
+    """Whether it is more than a built-in recipe as it was shipped, on installed libraries."""
+    side, libraries = spec.side, map(Path, spec.interpreter.packages.values())
+    return bool(side.is_script or side.recipe.path or spec.model.code) or not all(map(is_installed, libraries))
+
+
 def run_variables(spec: RunSpec) -> dict[str, str]:
     """What a run's environment has beyond the inherited one."""
     variables = {
-        "PYTHONHASHSEED": "0",
         "PYTHONUNBUFFERED": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
@@ -50,7 +57,11 @@ def run_variables(spec: RunSpec) -> dict[str, str]:
         variables["NVIDIA_TF32_OVERRIDE"] = "0"
     if spec.side.is_script and not spec.side.recipe.trackers:
         variables |= _TRACKERS_OFF
-    return variables | spec.side.env
+    variables |= spec.side.env
+    seed = variables.get(hash_seeds.VARIABLE, os.environ.get(hash_seeds.VARIABLE))
+    if seed in (None, "", "random"):
+        seed = hash_seeds.FIRST if runs_users_code(spec) else "0"
+    return variables | {hash_seeds.VARIABLE: seed}
 
 
 def accelerate_launch(spec: RunSpec) -> list[str]:

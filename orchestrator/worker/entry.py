@@ -24,6 +24,9 @@ if __name__ == "__main__":
         from orchestrator.worker.server import serve
 
         sys.exit(serve(sys.argv[2]))
+    from orchestrator.worker.hash_seeds import restart_with_own_seed
+
+    restart_with_own_seed()
     from orchestrator.worker.rank import run_rank
 
     sys.exit(run_rank(Path(sys.argv[1]), Path(sys.argv[2])))

@@ -1,26 +1,34 @@
 """Writes a rank's output to its log, with secrets hidden and the size capped.
 
-The writer is a process of its own, so nothing is lost when a rank crashes, or holds the interpreter's lock.
+The writer is the rank's parent. So nothing is lost when a rank crashes or holds the interpreter's lock, and the rank
+has no child but its script's own. To the launcher the writer stands for the rank, since it ends as the rank did.
 """
 
-import atexit
 import contextlib
 import faulthandler
-import functools
 import io
+import math
 import os
+import resource
 import select
 import signal
-import socket
 import sys
+import time
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.secrets import Secrets, StreamMask
+from orchestrator.worker.subreaper import adopt_orphans
 
 MAX_BYTES = 32 * 2**20
 _READ = 2**16
-_LAST_WORDS = 10.0  # seconds that an ending rank waits for its output to be written
+_LOOK_EVERY = 0.1  # seconds, as are the next two
+_LAST_WORDS = 0.1
+_BACKGROUND_WORK = 10.0
+# These reach the whole group of processes. What a rank says as it is stopped belongs in its log.
+_FOR_THE_RANK = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class CappedLog:
@@ -47,44 +55,50 @@ class CappedLog:
         self._size += os.write(self._descriptor, content)
 
 
-def _copy(source: int, control: socket.socket, log: CappedLog, mask: StreamMask) -> None:
-    """Copies until the last process has closed its output. A request on `control` is answered once none is waiting."""
-    watched = [source, control.fileno()]
-    while True:
-        if source not in select.select(watched, [], [])[0]:
-            watched.remove(control.fileno())
-            control.close()
-            continue
-        piece = os.read(source, _READ)
+def _copy(source: int, rank: int, log: CappedLog, mask: StreamMask, has_trained: Callable[[], bool]) -> int:
+    """Copies until the last process has closed its output, or has had its time. Returns the rank's exit code."""
+
+    def write(content: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk must not leave the rank blocked on its pipe
-            log.write(mask.feed(piece))
-        if not piece:
-            return
+            log.write(content)
+
+    code, deadline = None, math.inf
+    while True:
+        is_ready = bool(select.select([source], [], [], _LOOK_EVERY)[0])
+        if is_ready and not (piece := os.read(source, _READ)):
+            write(mask.feed(b""))
+            break
+        if is_ready:
+            write(mask.feed(piece))
+        if time.monotonic() > deadline:
+            write(mask.feed(b"") + b"[twinrun: processes that the script left running are killed]\n")
+            break
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # the rank, or an orphan of it
+                if ended[0] == rank:
+                    code = os.waitstatus_to_exitcode(ended[1])
+                    deadline = time.monotonic() + (_BACKGROUND_WORK if code == 0 and has_trained() else _LAST_WORDS)
+    return os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1]) if code is None else code
 
 
-def _become_writer(source: int, control: socket.socket, path: Path) -> NoReturn:
+def _become_writer(source: int, rank: int, path: Path, has_trained: Callable[[], bool]) -> NoReturn:
+    code = 1
     try:
-        for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(stop, signal.SIG_IGN)  # what a rank says as it is stopped belongs in its log
-        inherited = {int(entry.name) for entry in Path("/dev/fd").iterdir()}
-        for descriptor in inherited - {source, control.fileno()}:
+        for number in _FOR_THE_RANK:
+            signal.signal(number, signal.SIG_IGN)
+        for descriptor in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {source, 0, 1, 2}:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
-        _copy(source, control, CappedLog(path), Secrets().stream())
+        code = _copy(source, rank, CappedLog(path), Secrets().stream(), has_trained)
+        if code < 0:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            with contextlib.suppress(OSError):  # SIGKILL has no handler
+                signal.signal(-code, signal.SIG_DFL)
+            signal.raise_signal(-code)
+    except Exception:
+        traceback.print_exc()
     finally:
-        os._exit(0)
-
-
-def _wait_until_written(control: socket.socket, rank_process: int) -> None:
-    if os.getpid() != rank_process:
-        return
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # the script may have closed or replaced it
-            stream.flush()
-    with contextlib.suppress(OSError):
-        control.settimeout(_LAST_WORDS)
-        control.shutdown(socket.SHUT_WR)
-        control.recv(1)
+        os._exit(code)
 
 
 def _reopen(name: str, descriptor: int) -> None:
@@ -98,19 +112,21 @@ def _reopen(name: str, descriptor: int) -> None:
     setattr(sys, f"__{name}__", stream)
 
 
-def redirect_output(path: Path) -> None:
-    """Sends all that this process and its children print to the log."""
+def redirect_output(path: Path, has_trained: Callable[[], bool] = bool) -> None:
+    """Returns in a new process, whose output goes to the log with that of its children. The caller becomes the writer.
+
+    If the rank `has_trained`, the processes that it leaves behind get some time, since one may be saving its weights.
+    The writer adopts them meanwhile, so an orphan that gets further up is always that of a rank which has ended.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     source, sink = os.pipe()
-    ours, theirs = socket.socketpair()
-    if os.fork() == 0:
-        _become_writer(source, theirs, path)
+    adopt_orphans()
+    if rank := os.fork():
+        _become_writer(source, rank, path, has_trained)
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         os.dup2(sink, descriptor)
         _reopen(name, descriptor)
     os.close(source)
     os.close(sink)
-    theirs.close()
     faulthandler.enable()
-    atexit.register(functools.partial(_wait_until_written, ours, os.getpid()))

@@ -7,13 +7,14 @@ import sysconfig
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.record import branches, files
+from orchestrator.record import branches, files, seats
 from orchestrator.record.spec import RecordedSpec
 from orchestrator.secrets import Secrets
-from orchestrator.worker import crash_site, script
+from orchestrator.worker import crash_site, hash_seeds, script, shutdown
 from orchestrator.worker.collector import uncollected
 from orchestrator.worker.descendants import outcome, own_ranks
 from orchestrator.worker.descendants.command import run_command
@@ -28,6 +29,9 @@ from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StoppedEarly, StopTraining
 
+# Seconds for the threads of a script that was cut short, and for those of one that a later run is to resume.
+_PATIENCE, _PATIENCE_FOR_A_CHECKPOINT = 10.0, 120.0
+_KEPT_UNTIL_EXIT: list[object] = []
 _stat = os.stat  # as it is before `OpenedFiles` wraps it, which would be slow for thousands of modules
 
 
@@ -56,6 +60,7 @@ class Observation:
         self._spec, self._lineage, self._folder = spec, lineage, Path(lineage.folder)
         self._secrets = Secrets()  # before the script can change its variables
         self._reported_by: int | None = None
+        self.was_stopped = False  # at `train.steps`
         self.seat = Seat(lineage)
         self._report: dict[str, Any] = {}
         self._finishing = threading.Lock()
@@ -73,8 +78,10 @@ class Observation:
         self._checkpoints = CheckpointFiles(folder) if spec.is_script else None
         if spec.world_size > 1 or self._lineage.is_descendant:
             self._salvage.watch_other_ranks()
+        shutdown.before_hard_exit(self._report_hard_exit)
         if spec.is_script:
             own_ranks.watch(self._lineage)
+            hash_seeds.number_spawned_processes()
             child_processes.watch(self.descendant_ended)
             child_processes.hide_from_data_workers(FOLLOW_VARIABLE)
         if not self._lineage.is_descendant:  # last, so that it sees a call before other patches
@@ -104,11 +111,21 @@ class Observation:
 
     def report(self, *, stopped: bool) -> None:
         """Writes what the rank was seen to do, and leaves its process group."""
-        self._facts.seen.stopped = stopped
-        files.write_json(self._folder / files.rank_report(self.seat.rank), self._finish())
+        self._write_report(stopped=stopped)
         script.leave_group(wait=stopped)
 
+    def _write_report(self, *, stopped: bool) -> None:
+        self._reported_by, self._facts.seen.stopped = os.getpid(), stopped
+        files.write_json(self._folder / files.rank_report(self.seat.rank), self._finish())
+
+    def _report_hard_exit(self) -> None:
+        """`os._exit` may come from a `finally` or an exit handler, after twinrun has stopped the script."""
+        if self.seat.is_taken and self._reported_by != os.getpid():
+            error = sys.exc_info()[1]
+            self._write_report(stopped=self.was_stopped or isinstance(error, StopTraining))
+
     def report_error(self, error: BaseException) -> None:
+        self._reported_by = os.getpid()
         report = {
             "time": time.time(),
             "rank": self.seat.rank,
@@ -140,39 +157,74 @@ class Observation:
             self.report(stopped=stopped)
 
 
-def _train(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
+def _run_program(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
     script.prepare(spec, lineage)
     if spec.is_script and spec.previous_folder:
         copy_earlier_output(Path(lineage.spec_path).parent / spec.previous_folder, Path(lineage.folder))
-    is_command, stopped = bool(spec.side.recipe.command), False
-    try:
-        if is_command:
-            run_command(spec, lineage, observation.attach)
-        else:
-            with uncollected():
-                observation.attach()
-            script.run_script(spec, lineage)
-    except StopTraining:
-        stopped = True
-    except (Exception, SystemExit):
-        if observation.seat.is_taken or not outcome.all_were_stopped(lineage):
-            raise
-    if observation.seat.is_taken or not (is_command or outcome.trained(lineage)):
+    if spec.side.recipe.command:
+        run_command(spec, lineage, observation.attach)
+    else:
+        with uncollected():
+            observation.attach()
+        script.run_script(spec, lineage)
+
+
+def _end_forked_child(observation: Observation, error: BaseException | None) -> int:
+    """The exit code of a process that the script forked, and that has come to the script's end as the rank will."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        code = error.code
+    elif error and not isinstance(error, StopTraining):
+        traceback.print_exception(error)
+        code = 1
+    else:
+        code = 0
+    shutdown.finish_background_work(_PATIENCE if isinstance(error, StopTraining) else None)
+    if observation.seat.is_taken:
+        observation.descendant_ended(error)
+    return code
+
+
+def _end_rank(spec: RecordedSpec, lineage: Lineage, observation: Observation, error: BaseException | None) -> bool:
+    """Raises the script's `error` if it is a fault. Returns whether the script's threads have all ended."""
+    observation.was_stopped = stopped = isinstance(error, StopTraining)
+    if error and not stopped and (observation.seat.is_taken or not outcome.all_were_stopped(lineage)):
+        raise error
+    patience = _PATIENCE_FOR_A_CHECKPOINT if spec.saves_checkpoint else _PATIENCE
+    threads_ended = shutdown.finish_background_work(patience if error else None)
+    if observation.seat.is_taken or not (spec.side.recipe.command or outcome.trained(lineage)):
         observation.report(stopped=stopped)
     outcome.wait_for_descendants(lineage)
+    return threads_ended
 
 
-def run_rank(spec_path: Path, folder: Path) -> int:
+def run_rank(spec_path: Path, folder: Path, host_store: Callable[[], object] = object) -> int:
+    """Returns the exit code, in a new process that has been the rank. The calling one writes its log."""
+    rank = Lineage.of_this_rank(spec_path, folder).rank
+    redirect_output(
+        folder / files.rank_log(rank),
+        has_trained=lambda: any(one.started_by == rank for one in seats.occupants(folder).values()),
+    )
     lineage = Lineage.of_this_rank(spec_path, folder)
-    redirect_output(folder / files.rank_log(lineage.rank))
+    _KEPT_UNTIL_EXIT.append(host_store())
     (folder / files.SCRATCH).mkdir(exist_ok=True)
     spec = RecordedSpec.of(files.read_json(spec_path))
-    observation = Observation(spec, lineage)
+    observation, ending = Observation(spec, lineage), None
     try:
-        _train(spec, lineage, observation)
+        _run_program(spec, lineage, observation)
     except BaseException as error:
-        observation.report_error(error)
-        with contextlib.suppress(OSError):
-            traceback.print_exc(chain=not isinstance(error, SystemExit))
-        return 1
-    return 0
+        ending = error
+    if lineage.is_descendant:
+        code, threads_ended = _end_forked_child(observation, ending), True
+    else:
+        try:
+            code, threads_ended = 0, _end_rank(spec, lineage, observation, ending)
+        except BaseException as error:
+            observation.report_error(error)
+            with contextlib.suppress(OSError):
+                traceback.print_exc(chain=not isinstance(error, SystemExit))
+            code, threads_ended = 1, shutdown.finish_background_work(_PATIENCE)
+    if spec.is_script:
+        shutdown.release_script_objects(spec.script)
+    if lineage.is_descendant or not threads_ended:  # the teardown would wait for threads that are gone, or never end
+        shutdown.exit_now(code)
+    return code

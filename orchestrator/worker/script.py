@@ -95,12 +95,17 @@ def take_package() -> dict[str, types.ModuleType]:
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "orchestrator"}
 
 
-def _run_file(script: str, source: Path) -> None:
+def _new_main() -> dict[str, object]:
+    """The globals of a new `__main__`, which stays for the threads and exit handlers that outlast the script."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(
-        __file__=script, __builtins__=builtins, __cached__=None, __loader__=SourceFileLoader("__main__", script)
-    )
-    exec(compile(source.read_bytes(), script, "exec", dont_inherit=True), vars(main))
+    vars(main)["__builtins__"] = builtins
+    return vars(main)
+
+
+def _run_file(script: str, source: Path) -> None:
+    main = _new_main()
+    main.update(__file__=script, __cached__=None, __loader__=SourceFileLoader("__main__", script))
+    exec(compile(source.read_bytes(), script, "exec", dont_inherit=True), main)
 
 
 @contextlib.contextmanager
@@ -118,7 +123,8 @@ def _as_program(argv: list[str], *, is_users: bool) -> Iterator[None]:
 def run_script(spec: RecordedSpec, lineage: Lineage) -> None:
     with _as_program([spec.script_as_typed or spec.script, *arguments(spec, lineage)], is_users=spec.is_script):
         if module := spec.side.recipe.module:
-            runpy.run_module(module, {"__builtins__": builtins}, run_name="__main__", alter_sys=True)
+            _new_main()
+            runpy._run_module_as_main(module)  # type: ignore[attr-defined]
         else:
             frozen = Path(lineage.spec_path).with_name(files.FROZEN_SCRIPT)
             _run_file(spec.script, frozen if frozen.exists() else Path(spec.script))

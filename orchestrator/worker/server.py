@@ -4,7 +4,6 @@ It reads one JSON request a line, and answers with the ranks' process ids and, l
 It never runs a training script itself, so no run can leave state for the next.
 """
 
-import atexit
 import contextlib
 import functools
 import importlib.util
@@ -15,15 +14,18 @@ import signal
 import socket
 import sys
 import traceback
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from orchestrator.record import files
+from orchestrator.worker import hash_seeds
 from orchestrator.worker.collector import uncollected
 from orchestrator.worker.cuda_fork import cuda_obstacle, in_child
 from orchestrator.worker.guest import serve_launcher
 from orchestrator.worker.import_reads import ImportReads
+from orchestrator.worker.shutdown import exit_now
 
 # What a rank would import at start, or lazily inside its first step. The launcher's guest needs the first two.
 _TORCH = ("torch", "torch.distributed.tensor")
@@ -136,23 +138,19 @@ def _become_rank(
             os.close(descriptor)
         os.environ.update(environment | request["env"])
         _reseed()
-        _store = _host_store(listener)
-        code = run_rank(Path(request["spec"]), Path(request["folder"]))
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
+        code = run_rank(Path(request["spec"]), Path(request["folder"]), functools.partial(_host_store, listener))
     except Exception:
         _log_exception(Path(request["folder"]) / files.rank_log(int(environment.get("RANK", 0))))
     finally:
-        os._exit(code)
+        exit_now(code)
 
 
 def _listen(request: dict[str, Any]) -> socket.socket:
-    """The socket of the rendezvous store. Only the first node of a run has one that listens."""
+    """The socket of the rendezvous store. Only the server that forks a run's first rank has one that listens."""
+    if request["node"] or 0 not in request["seeds"]:
+        return socket.socket()
     if request["node"] is None:
         return socket.create_server(("127.0.0.1", request["port"]))
-    if request["node"] > 0:
-        return socket.socket()
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", request["port"]), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", request["port"]))
@@ -162,11 +160,13 @@ def _start(request: dict[str, Any], inherited: list[int], *, cuda: bool) -> dict
     from orchestrator.worker.patches.launch_environment import rank_environments
 
     pids = []
+    request["seeds"] = dict(request["seeds"])  # by local rank, of the ranks that this server is to fork
     try:
         find_environments = functools.partial(rank_environments, request["launch"])
         environments = in_child(find_environments) if cuda else find_environments()  # accelerate may ask the cards
         with _listen(request) as listener:
-            for environment in environments:
+            for local_rank, seed in request["seeds"].items():
+                environment = environments[local_rank] | {hash_seeds.VARIABLE: seed}
                 pids.append(os.fork() or _become_rank(environment, request, listener, inherited))
     except Exception:
         return {"id": request["id"], "pids": pids, "error": traceback.format_exc()}
@@ -201,7 +201,9 @@ def serve(arguments: str) -> int:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     reads = _preload(settings, [requests, replies.fileno()])
-    atexit._clear()  # a rank runs the exit handlers of its own script only
+    # A rank runs the libraries' exit handlers, but leaves alone what the imports made, which all ranks share.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)

@@ -74,6 +74,7 @@ class Starter:
             planned_in=job.folder,
             folder=job.folder,
             port=grant.port,
+            ranks=range(spec.world_size),
         )
         return self._servers.start(request)
 

@@ -99,8 +99,9 @@ class _Node:
             if run.declined:
                 continue
             if not succeeded and run.exits():
-                first_rank = self._number * (task.world_size // task.nodes)
-                print(node_messages.exits({first_rank + rank: code for rank, code in run.exits().items()}), flush=True)
+                print(
+                    node_messages.exits({request.ranks[rank]: code for rank, code in run.exits().items()}), flush=True
+                )
             return succeeded
         print(f"It starts cold, since a forked rank could not start CUDA: {self._servers.cuda_obstacle}", flush=True)
         return None
@@ -116,6 +117,7 @@ class _Node:
             visible = (self._environment | variables).get("CUDA_VISIBLE_DEVICES")
             gpus["CUDA_VISIBLE_DEVICES"] = own_gpus(task.gpus, visible)
         host, port = self._meet(attempt)
+        ranks = task.world_size // task.nodes
         request = WarmRequest(
             executable=task.command[0],
             variables=variables,
@@ -124,6 +126,7 @@ class _Node:
             planned_in=folder,
             folder=attempt,
             port=port,
+            ranks=range(self._number * ranks, (self._number + 1) * ranks),
             working_folder=task.working_folder,
             placement=Placement(self._number, host) if task.nodes > 1 else None,
         )
