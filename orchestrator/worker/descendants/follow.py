@@ -6,7 +6,7 @@ from pathlib import Path
 
 from orchestrator.record import files
 from orchestrator.record.spec import RecordedSpec
-from orchestrator.worker import script
+from orchestrator.worker import hash_seeds, script
 from orchestrator.worker.descendants import own_ranks
 from orchestrator.worker.descendants.lineage import Lineage
 from orchestrator.worker.patches.imports import when_imported
@@ -26,6 +26,7 @@ def _attach(lineage: Lineage, spec: RecordedSpec) -> None:
 
 def follow() -> None:
     """Runs before the program, and imports no library on its behalf."""
+    hash_seeds.restart_with_own_seed()
     lineage = Lineage.inherited()
     spec = RecordedSpec.of(files.read_json(Path(lineage.spec_path)))
     script.guard(spec)
