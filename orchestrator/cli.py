@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import Stopped, UsageError, suggest
+from orchestrator.secrets import Secrets, filtered_terminal
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -155,7 +156,7 @@ def _program(config_dir: Path | None) -> tuple[str, ...]:
     return (*program, "--config-dir", str(config_dir)) if config_dir else program
 
 
-def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
+def _run(arguments: Sequence[str], secrets: Secrets, result_descriptor: int | None) -> int:
     options = _parser().parse_intermixed_args(arguments)
     command, words = _split_command(options.words)
     if command != "bisect" and any(getattr(options, name) for name in _BISECT_FLAGS):
@@ -199,6 +200,9 @@ def _run(arguments: Sequence[str] | None, result_descriptor: int | None) -> int:
             refuse_damaged_specs(side)
         return _show(compare(sides, options.column, options.pattern, request), console, result_descriptor)
     request = build_launch(parse_overrides(words, multirun=options.multirun), catalog)
+    for point in request.points:
+        secrets.learn_variables(point.baseline.env)
+        secrets.learn_variables(point.candidate.env)
     if options.cfg:
         print(to_yaml(request.document), end="")
         return 0
@@ -243,12 +247,17 @@ def main(arguments: Sequence[str] | None = None, *, result_descriptor: int | Non
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(stop, _stop)
-    try:
-        return _run(arguments, result_descriptor)
-    except UsageError as error:
-        from orchestrator.config.credentials import hide_in_message
+    arguments, secrets = sys.argv[1:] if arguments is None else arguments, Secrets()
+    secrets.learn_arguments(arguments)
+    with filtered_terminal(secrets):
+        return _exit_code(arguments, secrets, result_descriptor)
 
-        print(f"twinrun: {hide_in_message(str(error))}", file=sys.stderr)
+
+def _exit_code(arguments: Sequence[str], secrets: Secrets, result_descriptor: int | None) -> int:
+    try:
+        return _run(arguments, secrets, result_descriptor)
+    except UsageError as error:
+        print(f"twinrun: {error}", file=sys.stderr)
         return USAGE
     except KeyboardInterrupt as stop:
         with contextlib.suppress(OSError):  # the terminal may have gone
@@ -258,6 +267,6 @@ def main(arguments: Sequence[str] | None = None, *, result_descriptor: int | Non
         print(f"twinrun: no verdict: {error}", file=sys.stderr)
         return NO_VERDICT
     except Exception:
-        traceback.print_exc()
+        sys.stderr.write(traceback.format_exc())  # in one piece, since a secret may have several lines
         print("twinrun: no verdict: the error above is a bug in twinrun.", file=sys.stderr)
         return NO_VERDICT

@@ -15,9 +15,8 @@ from selenium.webdriver.common.by import By
 from benchmarks.pairs import launch_pairs
 from orchestrator.checks.diagnosis import pictures
 from orchestrator.cli import main
-from orchestrator.errors import UsageError
 from orchestrator.report.publish import publish
-from tests.support import ROOT, request_for, setting, wait_until
+from tests.support import ROOT, setting, wait_until
 
 MARKUP = """</script><img src=x onerror="document.title='ran'"><b>@all</b> | `*x*` [a](http://127.0.0.1:9/)"""
 SECRETS = {"MY_API_KEY": "inherited-secret", "MY_PROXY": "http://user:url-password@127.0.0.1:9"}
@@ -178,14 +177,3 @@ def test_no_secret_is_written(result):
     for secret in (b"inherited-secret", b"url-password", b"side-secret"):
         assert not [path for path in written if secret in path.read_bytes()]
     assert "<hidden><hidden>" in result.pairs[2].judgement.reason
-
-
-def test_a_config_that_would_write_a_secret_is_refused(monkeypatch):
-    monkeypatch.setenv("MY_API_KEY", "inherited-secret")
-    for override in (
-        "recipe.args=[inherited-secret]",
-        "env.OTHER=${oc.env:MY_API_KEY}",
-        "env.DB='db://me:url-password@host'",
-    ):
-        with pytest.raises(UsageError, match="holds a secret"):
-            request_for(override)

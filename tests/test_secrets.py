@@ -16,9 +16,11 @@ from hypothesis import strategies as st
 
 from orchestrator.cli import main
 from orchestrator.config.overrides import format_value
+from orchestrator.config.schema import SIDES
 from orchestrator.errors import UsageError
 from orchestrator.history.golden_file import golden_config
 from orchestrator.history.night_store import Series
+from orchestrator.plan.command import run_variables
 from orchestrator.secrets import Secrets
 from tests.support import ROOT, plan_for, request_for, setting, twinrun, wait_until
 
@@ -55,6 +57,14 @@ def everything_in(folder):
         ("--data db://me:{}@host/rows", VALUE),
         ("--data host/rows?part=1&access_token={}&last=2", VALUE),
         ('--options {{"api_key":"{}"}}', VALUE),
+        ("--db_pass {}", "letmein"),
+        ("--pass {}", FORM),
+        ("--data https://store.example/rows?sv=1&sig={}&se=2", f"{FORM}%3D"),
+        ("--data https://store.example/rows?X-Amz-Signature={}", "9f3c" * 16),
+        ("--store AccountName=a;AccountKey={};Suffix=b", f"{FORM}+/=="),
+        ("--errors https://{}@errors.example/1", FORM[:12]),
+        ("--data db://me:{}@host/rows", "with@sign"),
+        ("--notify https://hooks.slack.com/services/{}", f"T01/B02/{FORM}"),
     ],
 )
 def test_a_credential_moves_from_the_arguments_into_a_variable(template, value):
@@ -71,6 +81,8 @@ def test_a_credential_moves_from_the_arguments_into_a_variable(template, value):
         "--use_auth_token true --push_token --lr 1 --two_pass everything",
         "--data hf_dataset_of_long_name --model sk-learn-baseline-model-two --mask '<hidden>'",
         f"--credentials {shlex.quote(__file__)} --secret {{output_dir}}",
+        f"--cache_key {'9f3c' * 16} --key layers.10.fc1.weight --model_key Qwen2ForCausalLM --backward_pass flash_v2",
+        "--image docker://torch:latest@sha256:9f3c --repo ssh://builder2024@host/code --credentials /not/there.json",
     ],
 )
 def test_what_only_sounds_like_a_credential_stays(arguments):
@@ -86,6 +98,9 @@ def test_what_only_sounds_like_a_credential_stays(arguments):
         ["-m", f"candidate.recipe.args=[--token,{VALUE}1],'--token \"{VALUE} 2\"'"],
         ["recipe.args='--hub_token ${oc.env:MY_TOKEN}'", TWO_RANKS],
         ["--config-dir", "conf", "+experiment=mine"],
+        ["recipe.args='--whatever ${oc.env:MY_TOKEN}'", "env.OTHER=${oc.env:MY_TOKEN}", TWO_RANKS],
+        ["-m", f"candidate.env.ROWS='db://me:{VALUE}1@host','https://host/rows?sig={FORM}&token={VALUE}'"],
+        [f"env.ROWS='db://me:{VALUE}@host'", f"description='db://me:{VALUE}@host'", "launcher=slurm", TWO_RANKS],
     ],
 )
 def test_a_plan_holds_no_credential(tmp_path, capsys, monkeypatch, overrides):
@@ -104,6 +119,83 @@ def test_a_plan_holds_no_credential(tmp_path, capsys, monkeypatch, overrides):
 def test_a_refusal_does_not_repeat_a_credential(capsys, mistake):
     assert main([*SCRIPT, *mistake]) == 2
     assert VALUE not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        f"launcher.setup=['export WANDB_API_KEY={VALUE}']",
+        f"history.on_change='curl https://hooks.slack.com/services/T01/B02/{VALUE}'",
+    ],
+)
+def test_a_secret_in_a_command_that_has_to_be_stored_is_refused(capsys, tmp_path, override):
+    assert main(["plan", *SCRIPT, TWO_RANKS, "launcher=slurm", override, setting("output_dir", tmp_path)]) == 2
+    said = "".join(capsys.readouterr())
+    assert ("holds a secret" in said, VALUE in said, list(tmp_path.iterdir())) == (True, False, [])
+    assert request_for("launcher=slurm", "launcher.setup=['export HF_TOKEN=$(cat ~/.token)']")
+
+
+def test_a_bug_of_twinruns_own_prints_no_secret(capsys, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(f"with {VALUE} and https://me:{FORM}@host")
+
+    monkeypatch.setattr("orchestrator.commands.plan.plan_only", fail)
+    assert main(["plan", *SCRIPT, f"candidate.env.A_TOKEN={VALUE}"]) == 3
+    assert "RuntimeError: with <hidden> and https://me:<hidden>@host" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{'lr': 0.1, 'hub_token': '{}'}}",
+        '"{{\\"apiKey\\": \\"{}\\"}}"',
+        "Namespace(db_password='{}', lr=1)",
+        "['train.py', '--wandb-key', '{}']",
+        "wandb:\n  api_key: {}\n",
+        "export SLACK_BOT_TOKEN={}",
+        "Authorization: Basic {}",
+        "403 for url: https://store.example/rows?Signature={}&Expires=5",
+        "-----BEGIN RSA PRIVATE KEY-----{}-----END RSA PRIVATE KEY-----\nThe next line is long enough.",
+    ],
+)
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_secret_that_nothing_announced_is_hidden_by_its_form(template, size):
+    text = template.format(f"\n{FORM}\n{FORM}\n" if "PRIVATE" in template else FORM)
+    mask, content = Secrets().stream(), text.encode()
+    pieces = [content[start : start + size] for start in range(0, len(content), size)]
+    assert b"".join(map(mask.feed, [*pieces, b""])).decode() == Secrets().hide(text) == template.format("<hidden>")
+
+
+def test_a_secret_is_hidden_though_its_name_was_shown_long_before():
+    mask = Secrets().stream()
+    shown = [mask.feed(b"password: "), mask.flush(), mask.feed(FORM.encode()), mask.flush(), mask.feed(b"\n")]
+    assert shown == [b"", b"password: ", b"", b"", b"<hidden>\n"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--tokenizer gpt2 max_tokens=5 pad_token='<pad>' eos_token: </s> token: 50256 ms/token: 12.3456ms",
+        "{'token': 'international', 'hub_token': None, 'use_auth_token': True, 'key': 'model.layers.10.fc1.weight'}",
+        f"cache_key={'9f3c' * 16} digest: {'9f3c' * 16} commit {'7e1a' * 10}",
+        "hub_token=<HUB_TOKEN>, usage: train.py [--api_key API_KEY]; argument --token: expected one argument",
+        "login(token=args.hub_token, password=os.environ['PASS'], api_key=api_key); pat = re.compile(x)",
+        "Invalid password: please try again. Missing key: Qwen2ForCausalLM. The forward pass: encoder.layer11.conv2d",
+        "Bearer authentication at https://example.org:8443/a@b, with --secret /run/secrets/hub and PWD=/home/me",
+    ],
+)
+def test_harmless_text_stays_as_it_is(monkeypatch, text):
+    for name, value in {"PAD_TOKEN": "<|endoftext|>", "SORT_KEY": "international", "TOKEN_LIMIT": "100000000"}.items():
+        monkeypatch.setenv(name, value)
+        text += f" {value}"
+    assert Secrets().hide(text) == text
+
+
+def test_sides_that_differ_only_in_the_password_of_a_url_differ():
+    (pair,) = plan_for(*SCRIPT, *(f"{side}.env.ROWS='db://me:{VALUE}{side}@host'" for side in SIDES)).pairs
+    assert pair.baseline.spec.identity != pair.candidate.spec.identity
+    assert pair.differences == {"env.ROWS": ("<hidden>", "<hidden>")}
+    assert run_variables(pair.candidate.spec)["ROWS"] == f"db://me:{VALUE}candidate@host"
 
 
 def test_sides_that_differ_only_in_a_credential_differ():
@@ -196,8 +288,10 @@ def test_a_log_shows_signs_of_life_at_once_and_keeps_the_words_of_a_crash(tmp_pa
 TELLS = """
 import os, sys
 assert sys.argv[1:] == ["--hub_token", {value!r}, "--mask", "<hidden>", "--api-key=hf_{form}"], "other arguments"
-print(sys.argv)
-raise ValueError("x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 40)
+assert os.environ["ROWS"] == "db://me:" + "password" + "-of-the-rows@host", "another variable"
+from_file = open(os.path.dirname(__file__) + "/deeper/settings.yaml").read().split()[-1]
+print(sys.argv, os.environ["ROWS"][8:-5], from_file)
+raise ValueError(from_file + "x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 40)
 """
 
 
@@ -205,13 +299,18 @@ raise ValueError("x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 4
 @pytest.mark.parametrize("start", ["warm", "cold"])
 def test_a_script_gets_its_credentials_and_no_output_holds_a_part_of_one(tmp_path, start):
     (script := tmp_path / "tells.py").write_text(TELLS.format(value=VALUE, form=FORM))
+    (tmp_path / "deeper").mkdir()
+    (tmp_path / "deeper/settings.yaml").write_text("tracker:\n  api_key: only-in-a-file\n")
     launch = twinrun(
         tmp_path / "all/out",
         *("+experiment=script", setting("recipe.path", script), setting("history_dir", tmp_path / "all/history")),
         setting("recipe.args", f"--hub_token {VALUE} --mask <hidden> --api-key=hf_{FORM}"),
+        setting("env.ROWS", "db://me:password-of-the-rows@host"),
         *("candidate.train.steps=1", "checks.probe=false", "checks.require=[loss]", f"launcher.start={start}"),
         env={"MY_TOKEN": "inherited-and-just-as-private"},
     )
     assert (launch.code, "x<hidden><hidden>" in launch.pair["reason"]) == (3, True), launch.text
     written = launch.text + everything_in(tmp_path / "all")
-    assert [secret for secret in (VALUE[:8], FORM[:8], "inherited-") if secret in written] == []
+    assert [
+        secret for secret in (VALUE[:8], FORM[:8], "inherited-", "password-of", "only-in-") if secret in written
+    ] == []

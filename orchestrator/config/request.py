@@ -31,7 +31,7 @@ Axes = dict[str, tuple[Any, ...]]
 _DEFAULTS = dataclasses.asdict(Config())
 _DELETED = object()
 _NOT_REPEATED = re.compile(r"output_dir|history|known_failure|golden\.update")
-_MAY_HOLD_SECRETS = re.compile(r"(^|\.)(args|command|env|setup|on_change|sbatch|srun_args|description|reason)\b")
+_MAY_HOLD_SECRETS = re.compile(r"(^|\.)(args|command|env|setup|on_change|sbatch|srun_args|controller|reason)\b")
 
 
 def _is_choice(key: str, value: Any) -> bool:
@@ -117,15 +117,14 @@ def _public(key: str, value: Any) -> Any:
     """A value without its secret variables, and with the credentials in a script's arguments hidden."""
     if not isinstance(value, dict):
         return trees.hide_arguments(key, value)
-    return {
-        name: _public(f"{key}.{name}", item) for name, item in value.items() if not trees.is_secret(f"{key}.{name}")
-    }
+    items = ((name, f"{key}.{name}", item) for name, item in value.items())
+    return {name: _public(inner, item) for name, inner, item in items if not trees.is_secret(inner, item)}
 
 
 def _repeating_overrides(settings: Tree) -> Iterator[str]:
     """The overrides that run one point alone."""
     for key, value in settings.items():
-        if _NOT_REPEATED.match(key) or trees.is_secret(key):
+        if _NOT_REPEATED.match(key) or trees.is_secret(key, value):
             continue
         yield f"~{key}" if value is _DELETED else format_override(key, _public(key, value))
 
@@ -192,8 +191,8 @@ def _experiments(given: Axes, catalog: Catalog) -> list[Axes]:
     return found
 
 
-def _refuse_secrets(document: Tree, given: Axes, points: Sequence[Point]) -> None:
-    """Refuses a secret in any place from which it would be written to disk."""
+def _without_secrets(document: Tree, given: Axes, points: Sequence[Point]) -> Tree:
+    """The config as it may be shown. A secret is refused in any place from which it has to be written to disk."""
     settings = list(trees.flatten(trees.hide_arguments("", document)).items())
     for key, values in given.items():
         for value in values:
@@ -202,13 +201,13 @@ def _refuse_secrets(document: Tree, given: Axes, points: Sequence[Point]) -> Non
     variables += [side.env for point in points for side in (point.baseline, point.candidate)]
     secrets = Secrets(variables)
     for key, value in settings:
-        if _MAY_HOLD_SECRETS.search(key) and not trees.is_secret(key):
-            for secret, name in secrets.names.items():
-                if secret in str(value):
-                    raise UsageError(
-                        f"{key} holds a secret ({name}), which would be written to the output folder. Let the run "
-                        "read it from a variable that it inherits, or from one under env with TOKEN or KEY in its name."
-                    )
+        is_stored = _MAY_HOLD_SECRETS.search(key) and not trees.is_secret(key, value)
+        if is_stored and secrets.hide(str(value)) != str(value):
+            raise UsageError(
+                f"{key} holds a secret, which would be written to the output folder. Put it in a variable, "
+                "which twinrun inherits or finds under env, and let the command read it from there."
+            )
+    return secrets.hide(trees.hide_secrets(document))
 
 
 def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
@@ -235,8 +234,8 @@ def build_request(overrides: Sequence[Override], catalog: Catalog) -> Request:
         document = {key: value for key, value in document.items() if key not in ("model", "data", "checkpoint")}
         document["train"] = {key: document["train"][key] for key in given_train}
     document = trees.without(document, "grid")
-    _refuse_secrets(document, given | swept, points)
+    document = _without_secrets(document, given | swept, points)
     grid = {key: [trees.hide_secret(key, value) for value in values] for key, values in swept.items()}
     names = given.get("experiment", ("run",))
     name = str(names[0]) if len(names) == 1 else "sweep"
-    return Request(name=name, points=points, document=trees.hide_secrets(document) | {"grid": grid})
+    return Request(name=name, points=points, document=document | {"grid": grid})

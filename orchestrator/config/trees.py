@@ -3,7 +3,7 @@
 from typing import Any
 
 from orchestrator.config.credentials import hide_in_arguments
-from orchestrator.secrets import HIDDEN, is_secret_name
+from orchestrator.secrets import HIDDEN, Secrets, in_variable
 
 Tree = dict[str, Any]
 
@@ -41,10 +41,12 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
     return flat
 
 
-def is_secret(key: str) -> bool:
-    """Whether a dotted key holds a credential: a variable under `env` that is named like one, or a hub token."""
+def is_secret(key: str, value: Any) -> bool:
+    """Whether a dotted key's value is kept from every file: a variable under `env` with a secret, or a hub token."""
     *parents, name = key.split(".")
-    return name == "hub_token" or (parents[-1:] == ["env"] and is_secret_name(name))
+    if parents[-1:] == ["env"]:
+        return value is not None and bool(in_variable(name, str(value)) or any(Secrets().known_in(str(value))))
+    return name.endswith("hub_token")
 
 
 def hide_arguments(key: str, value: Any) -> Any:
@@ -58,7 +60,7 @@ def hide_secret(key: str, value: Any) -> Any:
     """A dotted key's value as it may be written to a file."""
     if isinstance(value, dict):
         return hide_secrets(value, f"{key}.")
-    return HIDDEN if is_secret(key) else hide_arguments(key, value)
+    return HIDDEN if is_secret(key, value) else hide_arguments(key, value)
 
 
 def hide_secrets(tree: Tree, prefix: str = "") -> Tree:

@@ -65,8 +65,10 @@ def recorded_differences(baseline: Settings, candidate: Settings) -> Differences
             found["recipe.args"] = ours["recipe.args"], theirs["recipe.args"]
         elif key.startswith(_DEEPSPEED) and has_deepspeed[0] != has_deepspeed[1]:  # its dozens of keys are one change
             found[_DEEPSPEED] = has_deepspeed[0], has_deepspeed[1]
+        elif trees.is_secret(key, ours.get(key)) or trees.is_secret(key, theirs.get(key)):
+            found[key] = HIDDEN, HIDDEN
         else:
-            found[key] = (HIDDEN, HIDDEN) if trees.is_secret(key) else (ours.get(key), theirs.get(key))
+            found[key] = ours.get(key), theirs.get(key)
     return found
 
 

@@ -22,7 +22,8 @@ def to_yaml(tree: trees.Tree) -> str:
 
 
 def _command(spec: RunSpec) -> str:
-    variables = [f"{name}={value}" for name, value in run_variables(spec).items() if not trees.is_secret(f"env.{name}")]
+    given = run_variables(spec).items()
+    variables = [f"{name}={value}" for name, value in given if not trees.is_secret(f"env.{name}", value)]
     go_to_folder = f"cd {shlex.quote(str(Path.cwd()))} || exit" if spec.side.is_script else ""
     return f"""#!/bin/sh
 # Repeats this run on this machine, through plain `accelerate launch`. Its logs go to the folder $1, or a new one.

@@ -24,7 +24,7 @@ def _writing(result: Result, name: str) -> Iterator[None]:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
         line = f"{result.folder / name} could not be written ({cause}). The verdict stands."
         with contextlib.suppress(OSError):  # the output may go to the same full disk
-            make_console().print(result.plan.secrets().hide(line), soft_wrap=True)
+            make_console().print(line, soft_wrap=True)
 
 
 def _write_reports(result: Result, document: Document) -> None:
@@ -61,5 +61,5 @@ def publish_bisection(bisection: Bisection, shown: Result | None, folder: Path) 
     with _writing(dataclasses.replace(shown, folder=folder), output.REPORT):
         from orchestrator.report.page import to_html
 
-        page = to_html(shown, to_document(shown), bisection)
+        page = to_html(shown, to_document(shown), shown.plan.secrets().hide(bisection))
         files.write_bytes(folder / output.REPORT, page.encode(errors="replace"))

@@ -19,12 +19,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from orchestrator.secrets import Secrets, StreamMask
+from orchestrator.secrets import Secrets
 from orchestrator.worker.subreaper import adopt_orphans
 
 MAX_BYTES = 32 * 2**20
 _READ = 2**16
-_LOOK_EVERY = 0.1  # seconds, as are the next two
+_LOOK_EVERY = 0.1  # seconds, as are the next three
+_LONGEST_HELD = 1.0  # for an unfinished line
 _LAST_WORDS = 0.1
 _BACKGROUND_WORK = 10.0
 # These reach the whole group of processes. What a rank says as it is stopped belongs in its log.
@@ -55,21 +56,26 @@ class CappedLog:
         self._size += os.write(self._descriptor, content)
 
 
-def _copy(source: int, rank: int, log: CappedLog, mask: StreamMask, has_trained: Callable[[], bool]) -> int:
+def _copy(source: int, rank: int, log: CappedLog, secrets: Secrets, has_trained: Callable[[], bool]) -> int:
     """Copies until the last process has closed its output, or has had its time. Returns the rank's exit code."""
 
     def write(content: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk must not leave the rank blocked on its pipe
-            log.write(content)
+            if content:
+                log.write(content)
 
-    code, deadline = None, math.inf
+    code, deadline, mask, flushed = None, math.inf, secrets.stream(), time.monotonic()
     while True:
         is_ready = bool(select.select([source], [], [], _LOOK_EVERY)[0])
         if is_ready and not (piece := os.read(source, _READ)):
             write(mask.feed(b""))
             break
         if is_ready:
+            secrets.catch_up()
             write(mask.feed(piece))
+        if not is_ready or time.monotonic() - flushed > _LONGEST_HELD:
+            write(mask.flush())
+            flushed = time.monotonic()
         if time.monotonic() > deadline:
             write(mask.feed(b"") + b"[twinrun: processes that the script left running are killed]\n")
             break
@@ -81,7 +87,7 @@ def _copy(source: int, rank: int, log: CappedLog, mask: StreamMask, has_trained:
     return os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1]) if code is None else code
 
 
-def _become_writer(source: int, rank: int, path: Path, has_trained: Callable[[], bool]) -> NoReturn:
+def _become_writer(source: int, rank: int, path: Path, secrets: Secrets, has_trained: Callable[[], bool]) -> NoReturn:
     code = 1
     try:
         for number in _FOR_THE_RANK:
@@ -89,7 +95,7 @@ def _become_writer(source: int, rank: int, path: Path, has_trained: Callable[[],
         for descriptor in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {source, 0, 1, 2}:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
-        code = _copy(source, rank, CappedLog(path), Secrets().stream(), has_trained)
+        code = _copy(source, rank, CappedLog(path), secrets, has_trained)
         if code < 0:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             with contextlib.suppress(OSError):  # SIGKILL has no handler
@@ -112,7 +118,7 @@ def _reopen(name: str, descriptor: int) -> None:
     setattr(sys, f"__{name}__", stream)
 
 
-def redirect_output(path: Path, has_trained: Callable[[], bool] = bool) -> None:
+def redirect_output(path: Path, secrets: Secrets | None = None, has_trained: Callable[[], bool] = bool) -> None:
     """Returns in a new process, whose output goes to the log with that of its children. The caller becomes the writer.
 
     If the rank `has_trained`, the processes that it leaves behind get some time, since one may be saving its weights.
@@ -123,7 +129,7 @@ def redirect_output(path: Path, has_trained: Callable[[], bool] = bool) -> None:
     source, sink = os.pipe()
     adopt_orphans()
     if rank := os.fork():
-        _become_writer(source, rank, path, has_trained)
+        _become_writer(source, rank, path, secrets or Secrets(), has_trained)
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         os.dup2(sink, descriptor)
         _reopen(name, descriptor)

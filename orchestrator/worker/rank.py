@@ -13,7 +13,6 @@ from typing import Any
 
 from orchestrator.record import branches, files, seats
 from orchestrator.record.spec import RecordedSpec
-from orchestrator.secrets import Secrets
 from orchestrator.worker import crash_site, hash_seeds, script, shutdown
 from orchestrator.worker.collector import uncollected
 from orchestrator.worker.descendants import outcome, own_ranks
@@ -25,6 +24,7 @@ from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
 from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches import child_processes
+from orchestrator.worker.rank_secrets import RankSecrets
 from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StoppedEarly, StopTraining
@@ -58,7 +58,7 @@ class Observation:
 
     def __init__(self, spec: RecordedSpec, lineage: Lineage) -> None:
         self._spec, self._lineage, self._folder = spec, lineage, Path(lineage.folder)
-        self._secrets = Secrets()  # before the script can change its variables
+        self._secrets = RankSecrets(spec, self._folder, lineage.rank)  # before the script can change its variables
         self._reported_by: int | None = None
         self.was_stopped = False  # at `train.steps`
         self.seat = Seat(lineage)
@@ -142,6 +142,7 @@ class Observation:
         is_rank = self.seat.is_taken or not (self._lineage.is_descendant or outcome.trained(self._lineage))
         name = files.rank_report(self.seat.rank) if is_rank else files.process_error(os.getpid())
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
+            self._secrets.catch_up()
             files.write_json(self._folder / name, self._secrets.hide(report))
         if self.seat.is_taken and (self._spec.is_script or isinstance(error, StoppedEarly)):
             self._salvage.after_crash()
@@ -200,14 +201,15 @@ def _end_rank(spec: RecordedSpec, lineage: Lineage, observation: Observation, er
 def run_rank(spec_path: Path, folder: Path, host_store: Callable[[], object] = object) -> int:
     """Returns the exit code, in a new process that has been the rank. The calling one writes its log."""
     rank = Lineage.of_this_rank(spec_path, folder).rank
+    spec = RecordedSpec.of(files.read_json(spec_path))
     redirect_output(
         folder / files.rank_log(rank),
+        RankSecrets(spec, folder, rank),
         has_trained=lambda: any(one.started_by == rank for one in seats.occupants(folder).values()),
     )
     lineage = Lineage.of_this_rank(spec_path, folder)
     _KEPT_UNTIL_EXIT.append(host_store())
     (folder / files.SCRATCH).mkdir(exist_ok=True)
-    spec = RecordedSpec.of(files.read_json(spec_path))
     observation, ending = Observation(spec, lineage), None
     try:
         _run_program(spec, lineage, observation)

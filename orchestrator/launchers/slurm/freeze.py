@@ -29,7 +29,7 @@ def _copy_twinrun(code: Path) -> None:
 
 
 def _secret_holders(run: PlannedRun) -> dict[str, str]:
-    names = (name for name in run.spec.side.env if trees.is_secret(f"env.{name}"))
+    names = (name for name, value in run.spec.side.env.items() if trees.is_secret(f"env.{name}", value))
     return {name: f"TWINRUN_SECRET_{files.digest([run.folder, name])[:16]}" for name in names}
 
 
