@@ -132,6 +132,7 @@ class Result:
         common = {}
         for key in failed[0]:
             values = list({repr(axes.get(key)): axes.get(key) for axes in failed}.values())
-            if not trees.is_secret(key) and any(pair.point.axes.get(key) not in values for pair in judged):
+            is_secret = any(trees.is_secret(key, value) for value in values)
+            if not is_secret and any(pair.point.axes.get(key) not in values for pair in judged):
                 common[key] = [trees.hide_secret(key, value) for value in values]
         return common

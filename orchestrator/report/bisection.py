@@ -12,6 +12,7 @@ from orchestrator.plan.spec import Plan
 from orchestrator.record import files
 from orchestrator.report.console import badge
 from orchestrator.report.progress import ConsoleProgress
+from orchestrator.secrets import Secrets
 from orchestrator.store import output
 
 Mark = Literal["good", "bad", "skipped"]
@@ -75,7 +76,7 @@ class Bisection:
 
 
 def write_json(bisection: Bisection, folder: Path) -> None:
-    files.write_json(folder / output.BISECTION, dataclasses.asdict(bisection))
+    files.write_json(folder / output.BISECTION, Secrets().hide(dataclasses.asdict(bisection)))
 
 
 class BisectionProgress(ConsoleProgress):

@@ -17,6 +17,7 @@ from orchestrator.plan.accelerate_config import accelerate_config
 from orchestrator.plan.command import inherited_environment
 from orchestrator.plan.spec import RunSpec
 from orchestrator.plan.zero import deepspeed_file
+from orchestrator.secrets import Secrets
 
 NAME = "repro.py"
 TEMPLATES = jinja2.Environment(
@@ -184,7 +185,8 @@ def attempt(path: Path, spec: RunSpec, timeout: float) -> Attempt:
         errors="replace",
         timeout=timeout,
     )
-    return Attempt(done.returncode, done.stdout if done.returncode < 2 and done.stdout else done.stderr)
+    printed = done.stdout if done.returncode < 2 and done.stdout else done.stderr
+    return Attempt(done.returncode, Secrets([spec.side.env]).hide(printed))
 
 
 def _absolute(name: str, value: str) -> str:
