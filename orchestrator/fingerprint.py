@@ -12,6 +12,7 @@ from urllib.request import url2pathname
 from orchestrator.record import files
 
 _CODE = (".py", ".pyc", ".so", ".pyd", ".dylib", ".pth", ".c", ".cc", ".cpp", ".cu", ".h")
+_BUNDLED_LIBRARIES = (".libs", ".dylibs")
 _READ_WHOLE = 16 * 2**20
 _MOST_READ = 200_000  # files of one tree
 
@@ -44,10 +45,11 @@ def _walk(root: str, installed: bool, skip: frozenset[str]) -> Iterator[os.DirEn
             continue
         take_all = take_all or "__init__.py" in names
         for entry in entries:
-            if entry.name.startswith(".") or entry.name == "__pycache__" or entry.path in skip:
+            is_hidden = entry.name.startswith(".") and entry.name not in _BUNDLED_LIBRARIES
+            if is_hidden or entry.name == "__pycache__" or entry.path in skip:
                 continue
             if not entry.is_dir():
-                if take_all or entry.name.endswith(_CODE):
+                if take_all or entry.name.endswith(_CODE) or ".so." in entry.name:
                     yield entry
             elif not entry.is_symlink():
                 pending.append((entry.path, take_all))
@@ -67,6 +69,14 @@ def tree_identity(root: Path, *, installed: bool = False, skip: frozenset[str] =
             identity = _stamp(entry.stat()) if by_stamp else file_identity(Path(entry.path))
             digest.update(f"{entry.path} {identity}\n".encode(errors="surrogateescape"))
     return digest.hexdigest()
+
+
+def changed_since(root: Path, time_ns: int) -> bool:
+    """Whether any file of a package has been written, or has gone while it was looked at, since that time."""
+    try:
+        return any(entry.stat().st_ctime_ns >= time_ns for entry in _walk(str(root), False, frozenset()))
+    except OSError:
+        return True
 
 
 def editable_installs(site: Path) -> Iterator[Path]:

@@ -17,6 +17,29 @@ _INHERITED = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|MPI_LOCAL(NRANKS|RANKID)"
     r"|TWINRUN_(LAUNCH|RUN|FINGERPRINTED.*|FOLLOW.*)"
 )
+# These tell one shell, terminal or CI job from the next. In a run's key they would keep it from being reused, and a
+# run may see nothing that its key lacks.
+_OF_THE_SESSION = frozenset(
+    """
+    _ PWD OLDPWD SHLVL COLUMNS LINES PS1 PS2 PS3 PS4 PROMPT_COMMAND LS_COLORS NO_COLOR FORCE_COLOR COLORTERM
+    TERM_PROGRAM TERM_PROGRAM_VERSION TERM_SESSION_ID TERMINATOR_UUID WINDOWID STY WINDOW TMUX TMUX_PANE GPG_TTY
+    GNOME_TERMINAL_SCREEN GNOME_TERMINAL_SERVICE ITERM_SESSION_ID KITTY_PID KITTY_WINDOW_ID WT_SESSION WT_PROFILE_ID
+    VSCODE_IPC_HOOK_CLI VSCODE_GIT_IPC_HANDLE VSCODE_NONCE SSH_AGENT_PID SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION SSH_TTY
+    XDG_SESSION_ID XDG_SESSION_TYPE XDG_SESSION_CLASS DBUS_SESSION_BUS_ADDRESS INVOCATION_ID JOURNAL_STREAM
+    SYSTEMD_EXEC_PID MAKEFLAGS MAKELEVEL MAKE_TERMOUT MAKE_TERMERR MFLAGS
+    PYTEST_CURRENT_TEST PYTEST_XDIST_WORKER PYTEST_XDIST_WORKER_COUNT PYTEST_XDIST_TESTRUNUID
+    GITHUB_ACTION GITHUB_ACTOR GITHUB_ACTOR_ID GITHUB_TRIGGERING_ACTOR GITHUB_JOB GITHUB_RUN_ID GITHUB_RUN_NUMBER
+    GITHUB_RUN_ATTEMPT GITHUB_SHA GITHUB_REF GITHUB_REF_NAME GITHUB_HEAD_REF GITHUB_BASE_REF GITHUB_EVENT_NAME
+    GITHUB_WORKFLOW_REF GITHUB_WORKFLOW_SHA GITHUB_ENV GITHUB_OUTPUT GITHUB_PATH GITHUB_STATE GITHUB_STEP_SUMMARY
+    RUNNER_NAME RUNNER_TRACKING_ID
+    CI_JOB_ID CI_JOB_URL CI_JOB_TOKEN CI_JOB_STARTED_AT CI_PIPELINE_ID CI_PIPELINE_IID CI_PIPELINE_URL
+    CI_PIPELINE_CREATED_AT CI_PIPELINE_SOURCE CI_REGISTRY_PASSWORD CI_DEPENDENCY_PROXY_PASSWORD CI_REPOSITORY_URL
+    CI_COMMIT_SHA CI_COMMIT_SHORT_SHA CI_COMMIT_BEFORE_SHA CI_COMMIT_MESSAGE CI_COMMIT_TITLE CI_COMMIT_DESCRIPTION
+    CI_COMMIT_AUTHOR CI_COMMIT_TIMESTAMP CI_COMMIT_BRANCH CI_COMMIT_REF_NAME CI_COMMIT_REF_SLUG CI_CONCURRENT_ID
+    CI_CONCURRENT_PROJECT_ID
+    """.split()  # noqa: SIM905
+)
+_OF_SLURM = ("SLURM_", "SLURMD_")
 _LAUNCH_WITHOUT_SAFE_PATH = (
     "import sys; sys.path[:] = filter(None, sys.path); from accelerate.commands.launch import main; main()"
 )
@@ -30,8 +53,16 @@ _TRACKERS_OFF = {
 }
 
 
-def inherited_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _INHERITED.fullmatch(name)}
+def inherited_environment(*, with_slurm: bool = True) -> dict[str, str]:
+    """What every run inherits. Its output goes to a log, so the kind of terminal is always the same."""
+    names = (name for name in os.environ if not (name in _OF_THE_SESSION or _INHERITED.fullmatch(name)))
+    kept = {name: os.environ[name] for name in names if with_slurm or not name.startswith(_OF_SLURM)}
+    return kept | {"TERM": "xterm"}
+
+
+def slurm_variables(spec: RunSpec) -> dict[str, str]:
+    """Those of the job that a local launch is in. A built-in recipe reads none, and so is reused from job to job."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_OF_SLURM) and runs_users_code(spec)}
 
 
 def runs_users_code(spec: RunSpec) -> bool:

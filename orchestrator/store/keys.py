@@ -13,18 +13,12 @@ from orchestrator import paths
 from orchestrator.config import trees
 from orchestrator.fingerprint import editable_installs, file_identity, tree_identity
 from orchestrator.installed import SITE_FOLDERS
-from orchestrator.plan.command import inherited_environment
+from orchestrator.plan.command import inherited_environment, slurm_variables
 from orchestrator.plan.inputs.interpreter import Interpreter
 from orchestrator.plan.machine import Machine
 from orchestrator.plan.spec import RunSpec
 from orchestrator.record import files
 
-# Every inherited variable counts, but for those that only tell one shell, terminal or CI job from the next.
-_INCIDENTAL = re.compile(
-    r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PS\d|PROMPT.*|LS_COLORS|NO_COLOR|FORCE_COLOR|COLORTERM"
-    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|ITERM_|KITTY_|WT_|GITHUB_|RUNNER_|ACTIONS_|CI_|PYTEST_|SLURM_|SLURMD_).*"
-    r"|MAKE(FLAGS|LEVEL|_TERM.*)|MFLAGS|INVOCATION_ID|JOURNAL_STREAM"
-)
 _CONFIG_FILES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini")
 # The parts of twinrun that only judge and show runs. No rank imports them, and none shapes a record.
 _AFTER_THE_RUNS = ("api.py", "checks", "cli.py", "commands", "history", "logs", "memory", "report")
@@ -85,7 +79,7 @@ class Keys:
         self._machine = machine
         self._shared = {
             "platform": [platform.system(), platform.machine(), platform.libc_ver(), _processor()],
-            "environment": {k: v for k, v in inherited_environment().items() if not _INCIDENTAL.fullmatch(k)},
+            "environment": inherited_environment(with_slurm=False),
         }
         self._left_out = frozenset(str(paths.PACKAGE / name) for name in _AFTER_THE_RUNS)
         self._tree = functools.cache(functools.partial(tree_identity, skip=self._left_out))
@@ -98,6 +92,7 @@ class Keys:
     def _key(self, spec: RunSpec) -> str:
         parts: dict[str, Any] = {
             **self._shared,
+            "slurm": slurm_variables(spec),
             "spec": spec.identity,
             "python": [spec.interpreter.executable, spec.interpreter.version],
             "code": list(self._code(spec).items()),

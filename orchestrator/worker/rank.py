@@ -22,6 +22,7 @@ from orchestrator.worker.earlier_output import copy_earlier_output
 from orchestrator.worker.imported import imported_packages
 from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
+from orchestrator.worker.native_libraries import NativeLibraries
 from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches import child_processes
 from orchestrator.worker.rank_secrets import RankSecrets
@@ -35,15 +36,19 @@ _KEPT_UNTIL_EXIT: list[object] = []
 _stat = os.stat  # as it is before `OpenedFiles` wraps it, which would be slow for thousands of modules
 
 
-def _code_in_doubt(main: str) -> bool:
+def _code_in_doubt(spec: RecordedSpec, libraries: NativeLibraries) -> bool:
     """Whether any code that ran lies outside what the launcher fingerprinted, or was edited after it did."""
     if not (since := int(os.environ.get("TWINRUN_FINGERPRINTED_AT", 0))):
         return False
+    if libraries.any_changed_since(since):
+        return True
+    if sys.platform != "linux" and (spec.is_script or spec.side.recipe.path):  # its libraries cannot be listed
+        return True
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     roots = (*os.environ["TWINRUN_FINGERPRINTED"].split(os.pathsep), sysconfig.get_path("stdlib"))
     inside = tuple(f"{root}{os.sep}" for root in roots)
     left_out = tuple(f"{part}{os.sep}" for part in os.environ["TWINRUN_FINGERPRINTED_BUT"].split(os.pathsep))
-    for path in (os.path.realpath(main), *loaded):
+    for path in (os.path.realpath(spec.script), *loaded):
         if not isinstance(path, str) or GENERATED.search(path):
             continue
         place = f"{os.path.abspath(path)}{os.sep}"  # noqa: PTH100
@@ -64,6 +69,7 @@ class Observation:
         self.seat = Seat(lineage)
         self._report: dict[str, Any] = {}
         self._finishing = threading.Lock()
+        self._libraries = NativeLibraries()
         self._salvage = Salvage(self._folder, self.seat, self._finish)
 
     def attach(self) -> None:
@@ -88,6 +94,7 @@ class Observation:
             earlier = [planned_in / spec.earlier_folder] if spec.earlier_folder else []
             offered = [Path(other) for other in offer.folders] if offer else []
             OpenedFiles(folder, self.seat.rank, [planned_in, *earlier, *offered]).watch()
+            self._libraries.watch()
 
     def _finish(self) -> dict[str, Any]:
         """The rank's report. Another rank's crash may have ended the observation already."""
@@ -106,7 +113,7 @@ class Observation:
             "observed": facts.seen.to_json(),
             "backward_losses": [None if loss is None else repr(loss) for loss in facts.losses],
             # The files that a descendant reads are not noted, so its run is never reused.
-            "code_in_doubt": self._lineage.is_descendant or _code_in_doubt(self._spec.script),
+            "code_in_doubt": self._lineage.is_descendant or _code_in_doubt(self._spec, self._libraries),
         }
 
     def report(self, *, stopped: bool) -> None:
@@ -151,6 +158,7 @@ class Observation:
         if self._reported_by == os.getpid():
             return
         self._reported_by = os.getpid()
+        self._libraries.look()  # a data worker may have loaded its own
         stopped = isinstance(error, StopTraining)
         if error and not stopped:
             self.report_error(error)

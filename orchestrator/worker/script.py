@@ -69,6 +69,7 @@ def prepare(spec: RecordedSpec, lineage: Lineage) -> None:
     recipe, output = spec.side.recipe, Path(lineage.folder, files.SCRIPT_OUTPUT)
     if recipe.cwd:
         os.chdir(recipe.cwd)
+    os.environ["PWD"] = str(Path.cwd())
     if not recipe.command:
         sys.path.insert(0, str(Path.cwd() if recipe.module else Path(spec.script).resolve().parent))
     if not spec.is_script:

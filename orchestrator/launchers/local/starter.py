@@ -14,7 +14,7 @@ from orchestrator.launchers.preload import further_modules
 from orchestrator.launchers.reaper import reaped
 from orchestrator.launchers.servers import Servers, starts_warm
 from orchestrator.launchers.warm import WarmRequest
-from orchestrator.plan.command import inherited_environment, run_variables
+from orchestrator.plan.command import inherited_environment, run_variables, slurm_variables
 from orchestrator.plan.spec import RunSpec
 
 
@@ -40,7 +40,7 @@ class Starter:
 
     @functools.cached_property
     def _environment(self) -> dict[str, str]:
-        return inherited_environment() | self._reaper.enter_context(reaped())
+        return inherited_environment(with_slurm=False) | self._reaper.enter_context(reaped())
 
     @property
     def guest(self) -> Connection | None:
@@ -62,13 +62,14 @@ class Starter:
     def start(self, job: Job, grant: Grant) -> Processes:
         spec = job.run.spec
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {}
+        variables = slurm_variables(spec) | run_variables(spec)
         if self.how(spec) == "cold":
-            return ColdRun(job, self._environment | run_variables(spec) | gpus, grant.port)
+            return ColdRun(job, self._environment | variables | gpus, grant.port)
         if self._servers is None:
             self._servers = Servers(self._environment, self._modules, with_guest="torch" not in sys.modules)
         request = WarmRequest(
             executable=spec.interpreter.executable,
-            variables=run_variables(spec),
+            variables=variables,
             late_variables=gpus | job.variables,
             cuda=spec.device == "cuda",
             planned_in=job.folder,
