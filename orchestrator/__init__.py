@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from orchestrator import paths  # noqa: F401  # first of all, since it notes the time
+
 if TYPE_CHECKING:
     from orchestrator.api import Report, compare, run
     from orchestrator.errors import UsageError

@@ -2,8 +2,10 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
+IMPORTED_AT = time.time_ns()  # before any other module of the package was read
 PACKAGE = Path(__file__).resolve().parent
 _ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF = _ROOT / "conf"

@@ -11,7 +11,7 @@ from orchestrator import paths
 from orchestrator.checks.verdict import Judgement
 from orchestrator.engine.result import Outcome, PairResult
 from orchestrator.engine.torch_work import TorchWork
-from orchestrator.fingerprint import tree_identity
+from orchestrator.fingerprint import changed_since, tree_identity
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.store.cache import Cache
@@ -48,11 +48,18 @@ def _was_compared(judgement: Judgement) -> bool:
     return all(found.checks or found.verdict != "error" for found in judgements)
 
 
+def _judges_code() -> list[str] | None:
+    """What the judge is made of, by the files; None if this process may have loaded other code than they now hold."""
+    identity = [tree_identity(paths.PACKAGE), importlib.metadata.version("torch")]
+    return None if changed_since(paths.PACKAGE, paths.IMPORTED_AT - files.CLOCK_TICK_NS) else identity
+
+
 class Verdicts:
     def __init__(self, plan: Plan, outcomes: dict[str, Outcome], work: TorchWork, cache: Cache | None) -> None:
         self._plan, self._outcomes, self._work = plan, outcomes, work
         self._judged = {run.folder: run for pair in plan.pairs for run in _runs_of(pair)}
-        self._cache = cache
+        self._code = _judges_code() if cache else None
+        self._cache = cache if self._code else None
         self._new: dict[str, _Round] = {}
 
     @functools.cached_property
@@ -62,7 +69,7 @@ class Verdicts:
     @functools.cached_property
     def _question(self) -> str:
         points = [_describe(point) if isinstance(point, Pair) else point for point in self._plan.points]
-        return files.digest([repr(points), tree_identity(paths.PACKAGE), importlib.metadata.version("torch")])
+        return files.digest([repr(points), self._code])
 
     def _key(self) -> str | None:
         """A digest of all that the judge would be given now; None if that is not to be remembered."""
@@ -79,6 +86,8 @@ class Verdicts:
         return self._adapter.validate_json(text) if text else None
 
     def _remember(self, cache: Cache) -> None:
+        if _judges_code() != self._code:  # the judge's modules are loaded as they are needed, up to the last verdict
+            return
         secrets = self._plan.secrets()
         for key, found in self._new.items():
             text = self._adapter.dump_json(found, warnings=False).decode()
