@@ -36,6 +36,19 @@ def _listed(document: Any) -> list[Any]:
     return document
 
 
+def _audit(path: Path) -> dict[str, str | None]:
+    """What a recipe found under `checkpoint.audit`: each comparison, with its problem."""
+    try:
+        audit = files.read_json(path)
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise BadRecord(f"its {path.name} cannot be read ({error})") from None
+    if not isinstance(audit, dict) or not all(isinstance(problem, str | None) for problem in audit.values()):
+        raise BadRecord(f"its {path.name} does not give each comparison a problem or null")
+    return audit
+
+
 def _reports(folder: Path, world_size: int, *, crashed: bool) -> list[dict[str, Any]]:
     reports = []
     for rank in range(world_size):
@@ -104,7 +117,7 @@ def collect(folder: Path, *, key: str, seconds: float, crashed: bool = False) ->
     if logged:
         logged = _since_step_one(before, *map(aligned.series, logged), steps=steps)
     losses, grad_norms = logged or (seen, [])
-    audit = files.read_json(folder / files.AUDIT) if (folder / files.AUDIT).exists() else {}
+    audit = _audit(folder / files.AUDIT) if spec.side.checkpoint.audit else {}
     source = spec.earlier_folder
     known = opened.gather(folder, world_size, folder / source if source else None)
     known = known and not any(report["code_in_doubt"] for report in reports)
