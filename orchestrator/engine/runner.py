@@ -1,5 +1,6 @@
 """Gets every run of a plan finished: from the output folder, from the cache, or by training."""
 
+import contextlib
 import dataclasses
 import shutil
 from collections.abc import Iterable
@@ -144,7 +145,7 @@ class Runner:
 
     def _seal(self, job: Job, fault: Fault | None, seconds: float) -> Run:
         self._secrets.hide_in(job.folder.glob(f"**/{files.LOGS}/*.log"))
-        fault = Fault(**self._secrets.hide(vars(fault))) if fault else None
+        fault = self._secrets.hide(fault)
         key = self._keys[job.run.folder]
         unchanged = not self._fingerprints or self._fingerprints.model_unchanged(job.run.spec)
         try:
@@ -167,5 +168,11 @@ class Runner:
             return Run(
                 folder=job.folder, fault=fault or Fault("disk_full", f"its record could not be written ({error})")
             )
+        except Exception as error:  # such as a file that the script left, and that a reader trips over
+            unread = Fault("bad_record", f"it could not be read ({type(error).__name__}: {error})", files.LOGS)
+            run = Run(folder=job.folder, fault=fault or self._secrets.hide(unread), seconds=seconds)
+            with contextlib.suppress(OSError):
+                seal(run)
+            return run
         finally:
             shutil.rmtree(job.folder / files.SCRATCH, ignore_errors=True)
