@@ -37,7 +37,9 @@ _NO_VALUE = re.compile(
 _NUMBER = re.compile(r"[-+]?(\d{1,12}|\d*\.\d+([eE][-+]?\d+)?[a-z%/]*|\d[eE][-+]?\d+)")
 _PIECE_OF_VOCABULARY = re.compile(r"<.*>|\[.*\]")
 _FIELD = re.compile(r"[a-z_.]{1,24}")
-_WORD = re.compile(r"\d{0,4}([a-z]*\d{0,4}[a-z]?|[A-Z]*\d{0,4}[A-Z]?)|[A-Z]{0,4}([A-Z][a-z]{2,}\d{0,3}d?)+[A-Z]{0,3}")
+_WORD = re.compile(
+    r"\d{0,4}([a-z]*\d{0,4}[a-z]?|[A-Z]*\d{0,4}[A-Z]?)|[A-Z]{0,4}([A-Z][a-z]{2,}(\d{1,3}d?)?)+[A-Z]{0,3}"
+)
 
 # Each pattern comes with pieces of text of which a match holds one. Looking for those first is many times faster.
 _FORMS = {

@@ -128,7 +128,7 @@ class Secrets:
     def hide(self, value: Any) -> Any:
         """The text, or any nested value, with `<hidden>` for each secret. Cut a text only after this."""
         if isinstance(value, str):
-            return without(value, self.spans(value)) if len(value) >= _SHORTEST - 2 else value
+            return without(value, self.spans(value))
         if isinstance(value, dict):
             return {key: self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
