@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class WarmRequest:
     folder: Path  # that gets what the run writes
     port: int
     ranks: range  # those of this node
+    ranks_to_come: int = 0  # of the largest run that waits for the same servers
     working_folder: str | None = None
     placement: Placement | None = None
 
@@ -152,7 +153,8 @@ class ServerPool:
 
     def start(self, asked: WarmRequest) -> "WarmRun":
         """Asks for the first rank. The others follow once it has been forked, when its port listens."""
-        for seed in asked.seeds.keys() - self._servers.keys():
+        coming = replace(asked, ranks=range(asked.ranks_to_come)).seeds  # whose servers can import meanwhile
+        for seed in sorted((asked.seeds | coming).keys() - self._servers.keys()):
             self._add_server(seed)
         self._runs.append(WarmRun(self, asked))
         self._ask(len(self._runs) - 1, min(asked.seeds))

@@ -34,10 +34,10 @@ class _Attempt:
     kernel_kills: int = field(default_factory=kernel_kills)
 
 
-def _order(job: Job) -> tuple[str, list[tuple[str, str]], int]:
+def _order(job: Job) -> tuple[str, tuple[tuple[str, str], ...], int]:
     """Runs that surely share a fork server stay together; the largest go first, and small ones fill the end."""
     spec = job.run.spec
-    return spec.interpreter.executable, sorted(run_variables(spec).items()), -spec.world_size
+    return spec.interpreter.executable, tuple(sorted(run_variables(spec).items())), -spec.world_size
 
 
 class _Scheduler:
@@ -49,6 +49,7 @@ class _Scheduler:
         self._branches = Branches(jobs)
         held = self._branches.held
         ordered = sorted((job for job in jobs if job not in held), key=_order)
+        self._most_ranks = {_order(job)[:2]: job.run.spec.world_size for job in reversed(ordered)}
         planned = {job.run for job in jobs}
         self._waiting = [job for job in ordered if job.run.after not in planned]
         self._blocked = [job for job in ordered if job.run.after in planned]
@@ -76,9 +77,8 @@ class _Scheduler:
                     shutil.rmtree(job.folder / leftover, ignore_errors=True)
                 (job.folder / files.LOGS).mkdir()
                 self._branches.offer(job)
-                self._running.append(
-                    _Attempt(job, grant, self._starter.start(job, grant), Watch(job.folder, self._settings))
-                )
+                processes = self._starter.start(job, grant, self._most_ranks.get(_order(job)[:2], 0))
+                self._running.append(_Attempt(job, grant, processes, Watch(job.folder, self._settings)))
                 self._listener.started(job, self._starter.how(job.run.spec))
 
     def _watch(self, attempt: _Attempt) -> None:

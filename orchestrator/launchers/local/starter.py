@@ -59,7 +59,7 @@ class Starter:
             return "cold"
         return "warm" if starts_warm(spec, self._start) else "cold"
 
-    def start(self, job: Job, grant: Grant) -> Processes:
+    def start(self, job: Job, grant: Grant, ranks_to_come: int) -> Processes:
         spec = job.run.spec
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {}
         variables = slurm_variables(spec) | run_variables(spec)
@@ -76,6 +76,7 @@ class Starter:
             folder=job.folder,
             port=grant.port,
             ranks=range(spec.world_size),
+            ranks_to_come=ranks_to_come,
         )
         return self._servers.start(request)
 
