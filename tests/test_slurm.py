@@ -13,6 +13,7 @@ import pytest
 
 from tests.cluster import AS_USER, USER, obstacle, running_cluster
 from tests.support import LAUNCH, ROOT, SCRIPTS, Launch, setting, twinrun, wait_until
+from tests.test_as_alone import hash_under
 from tests.test_early_stop import WRONG_FROM_STEP_6
 
 pytestmark = pytest.mark.slurm
@@ -271,6 +272,19 @@ def test_each_rank_sees_only_the_gpus_of_its_own_run(bare_site, how):
         os.close(site.stdin)
     seen = {note.name: note.read_text() for note in notes.iterdir()}
     assert seen == {"0 of 1": "0", "0 of 2": "0,1", "1 of 2": "0,1"}, launch.text
+
+
+@on_unaccounted
+def test_ranks_on_two_nodes_fork_save_and_hash_as_they_would_alone(bare_site):
+    words = "out={output_dir} saves=thread children --db_pass made-up-for-a-test"
+    script = "+experiment=script", setting("recipe.path", SCRIPTS / "as_alone.py"), setting("recipe.args", words)
+    launch = bare_site.run(*script, *TWO_NODES, "train.steps=3", "launcher.pack=true", "device=cpu")
+    assert launch.code == 0, launch.text
+    saved = launch.folder / launch.pair["candidate"]["dir"] / "output"
+    assert [(saved / f"hash{rank}").read_text() for rank in (0, 1)] == [hash_under(0), hash_under(1)]
+    assert (saved / "model.pt").exists()
+    written = (path for path in launch.folder.rglob("*") if path.is_file())
+    assert not [path for path in written if b"made-up-for-a-test" in path.read_bytes()]
 
 
 @on_accounted
