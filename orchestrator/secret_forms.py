@@ -31,14 +31,14 @@ _VARIABLE_NAME = re.compile(
 )
 
 _NO_VALUE = re.compile(
-    r"(?i:true|false|yes|no|on|off|none|null|(en|dis)abled|required|auto)|-[a-z]{1,7}|\*+|\.\.\."
+    r"(?i:true|false|yes|no|on|off|none|null|(en|dis)abled|required|auto|str|bool)|-[a-z]{1,7}|\*+|\.\.\."
     r"|\{\w+\}.*|\$([{(].*|[A-Z_]*)|<[A-Z_]+>"  # placeholders
 )
 _NUMBER = re.compile(r"[-+]?(\d{1,12}|\d*\.\d+([eE][-+]?\d+)?[a-z%/]*|\d[eE][-+]?\d+)")
 _PIECE_OF_VOCABULARY = re.compile(r"<.*>|\[.*\]")
 _FIELD = re.compile(r"[a-z_.]{1,24}")
 _WORD = re.compile(
-    r"\d{0,4}([a-z]*\d{0,4}[a-z]?|[A-Z]*\d{0,4}[A-Z]?)|[A-Z]{0,4}([A-Z][a-z]{2,}(\d{1,3}d?)?)+[A-Z]{0,3}"
+    r"\d{0,4}([a-z]*\d{0,4}[a-z]?|[A-Z]*\d{0,4}[A-Z]?)|([A-Z]{0,4}|[a-z]+)([A-Z][a-z]{2,}(\d{1,3}d?)?)+[A-Z]{0,3}"
 )
 
 # Each pattern comes with pieces of text of which a match holds one. Looking for those first is many times faster.
@@ -67,9 +67,9 @@ _AFTER_A_NAME = re.compile(
     r"""(?:\\?(?P<quote>["'])(?:(?:Bearer|Basic|Token) )?(?P<quoted>[^\n]{1,4096}?)\\?(?P=quote)"""
     r"""|(?:(?:Bearer|Basic|Token) )?(?P<bare>[^\s&,;"'`\\()\[\]{}=\x1b][^\s&,;"'`\\()\[\]{}\x1b]{0,4096}))"""
 )
-_END_OF_A_NAME = re.compile(rf"""(?:{"|".join(_ENDINGS)})(?=[\\"' \t=:,])""")
+_ENDS_OF_NAMES = [re.compile(rf"""{ending}(?=[\\"' \t=:,])""") for ending in _ENDINGS]  # one pattern would be slow
 _NAME_BACKWARDS = re.compile(r"[\w.-]*")
-_CODE = re.compile(rf"([a-z_]+\.)*(([a-z]+_)*({'|'.join(_ENDINGS)})|[A-Z_]*({'|'.join(_ENDINGS).upper()}))")
+_CODE = re.compile(rf"([a-z_]+\.)*_?(([a-z]+_)*({'|'.join(_ENDINGS)})|[A-Z_]*({'|'.join(_ENDINGS).upper()}))")
 _ASCII_LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _ASSIGNMENT = re.compile(r"""[-+]*(?P<name>[\w.-]+)=(?P<quote>['"]?)(?P<value>.+)(?P=quote)""", re.DOTALL)
@@ -128,7 +128,7 @@ def is_credential_variable(name: str, value: str) -> bool:
 
 def _named_values(text: str, lower: str) -> Iterator[Span]:
     """As in `api_key=X`, `"api_key": "X"`, `--api-key X` and `'--api-key', 'X'`."""
-    for ending in _END_OF_A_NAME.finditer(lower):
+    for ending in (found for pattern in _ENDS_OF_NAMES for found in pattern.finditer(lower)):
         if not (found := _AFTER_A_NAME.match(text, ending.end())):
             continue
         backwards = _NAME_BACKWARDS.match(text[max(0, ending.end() - 80) : ending.end()][::-1])
