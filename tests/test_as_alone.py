@@ -39,6 +39,7 @@ WARM = {
     "stopped while a thread waits": (pair("waits_for_work", "parts=2", "train.steps=2"), "pass", ""),
     "set order": (pair("by_set", "", DP), "fail", ""),
     "set order, one seed for all": (pair("by_set", "", DP, "env.PYTHONHASHSEED=7"), "pass", ""),
+    "set order, the script's seed": (pair("by_set fixes_its_seed", "", DP, "train.steps=2"), "pass", ""),
     "set order, spawned": (pair("by_set", "spawns"), "fail", ""),
     "set order, torchrun": (pair("by_set", "", DP, program=TORCHRUN), "fail", ""),
 }

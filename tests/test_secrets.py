@@ -291,7 +291,8 @@ assert sys.argv[1:] == ["--hub_token", {value!r}, "--mask", "<hidden>", "--api-k
 assert os.environ["ROWS"] == "db://me:" + "password" + "-of-the-rows@host", "another variable"
 from_file = open(os.path.dirname(__file__) + "/deeper/settings.yaml").read().split()[-1]
 print(sys.argv, os.environ["ROWS"][8:-5], from_file)
-raise ValueError(from_file + "x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 40)
+os.environ["LATE_TOKEN"] = "from-a" + "-vault-1"
+raise ValueError(os.environ["LATE_TOKEN"] + from_file + "x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 40)
 """
 
 
@@ -312,5 +313,7 @@ def test_a_script_gets_its_credentials_and_no_output_holds_a_part_of_one(tmp_pat
     assert (launch.code, "x<hidden><hidden>" in launch.pair["reason"]) == (3, True), launch.text
     written = launch.text + everything_in(tmp_path / "all")
     assert [
-        secret for secret in (VALUE[:8], FORM[:8], "inherited-", "password-of", "only-in-") if secret in written
+        secret
+        for secret in (VALUE[:8], FORM[:8], "inherited-", "password-of", "only-in-", "from-a-")
+        if secret in written
     ] == []

@@ -87,15 +87,13 @@ def _copy(source: int, rank: int, log: CappedLog, secrets: Secrets, has_trained:
     return os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1]) if code is None else code
 
 
-def _become_writer(source: int, rank: int, path: Path, secrets: Secrets, has_trained: Callable[[], bool]) -> NoReturn:
+def _become_writer(copy: Callable[[], int], host_store: Callable[[], object]) -> NoReturn:
     code = 1
     try:
         for number in _FOR_THE_RANK:
             signal.signal(number, signal.SIG_IGN)
-        for descriptor in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {source, 0, 1, 2}:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-        code = _copy(source, rank, CappedLog(path), secrets, has_trained)
+        _store = host_store()
+        code = copy()
         if code < 0:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             with contextlib.suppress(OSError):  # SIGKILL has no handler
@@ -118,18 +116,25 @@ def _reopen(name: str, descriptor: int) -> None:
     setattr(sys, f"__{name}__", stream)
 
 
-def redirect_output(path: Path, secrets: Secrets | None = None, has_trained: Callable[[], bool] = bool) -> None:
+def redirect_output(
+    path: Path,
+    secrets: Secrets | None = None,
+    has_trained: Callable[[], bool] = bool,
+    host_store: Callable[[], object] = object,
+) -> None:
     """Returns in a new process, whose output goes to the log with that of its children. The caller becomes the writer.
 
     If the rank `has_trained`, the processes that it leaves behind get some time, since one may be saving its weights.
     The writer adopts them meanwhile, so an orphan that gets further up is always that of a rank which has ended.
+    It also hosts the ranks' store, if any, which so outlasts whatever the script does to its own process.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     source, sink = os.pipe()
     adopt_orphans()
     if rank := os.fork():
-        _become_writer(source, rank, path, secrets or Secrets(), has_trained)
+        os.close(sink)
+        _become_writer(lambda: _copy(source, rank, CappedLog(path), secrets or Secrets(), has_trained), host_store)
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         os.dup2(sink, descriptor)
         _reopen(name, descriptor)

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
+import socket
 import sys
 import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,6 @@ from orchestrator.worker.steps import StoppedEarly, StopTraining
 
 # Seconds for the threads of a script that was cut short, and for those of one that a later run is to resume.
 _PATIENCE, _PATIENCE_FOR_A_CHECKPOINT = 10.0, 120.0
-_KEPT_UNTIL_EXIT: list[object] = []
 _stat = os.stat  # as it is before `OpenedFiles` wraps it, which would be slow for thousands of modules
 
 
@@ -63,7 +62,7 @@ class Observation:
 
     def __init__(self, spec: RecordedSpec, lineage: Lineage) -> None:
         self._spec, self._lineage, self._folder = spec, lineage, Path(lineage.folder)
-        self._secrets = RankSecrets(spec, self._folder, lineage.rank)  # before the script can change its variables
+        self.secrets = RankSecrets(spec, self._folder, lineage.rank)  # before the script can change its variables
         self._reported_by: int | None = None
         self.was_stopped = False  # at `train.steps`
         self.seat = Seat(lineage)
@@ -149,8 +148,8 @@ class Observation:
         is_rank = self.seat.is_taken or not (self._lineage.is_descendant or outcome.trained(self._lineage))
         name = files.rank_report(self.seat.rank) if is_rank else files.process_error(os.getpid())
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
-            self._secrets.catch_up()
-            files.write_json(self._folder / name, self._secrets.hide(report))
+            self.secrets.catch_up()
+            files.write_json(self._folder / name, self.secrets.hide(report))
         if self.seat.is_taken and (self._spec.is_script or isinstance(error, StoppedEarly)):
             self._salvage.after_crash()
 
@@ -164,6 +163,8 @@ class Observation:
             self.report_error(error)
         elif self.seat.is_taken:
             self.report(stopped=stopped)
+            if stopped and not self._lineage.is_descendant:  # the rank itself, whose script has started anew by `exec`
+                shutdown.exit_now(0)
 
 
 def _run_program(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
@@ -206,7 +207,26 @@ def _end_rank(spec: RecordedSpec, lineage: Lineage, observation: Observation, er
     return threads_ended
 
 
-def run_rank(spec_path: Path, folder: Path, host_store: Callable[[], object] = object) -> int:
+def _host_store(listener: socket.socket | None) -> Any:
+    """In a warm start, rank 0's parent hosts the rendezvous store, as torchrun's agent does. Its port listens
+    before any rank exists, so no rank has to wait and try again."""
+    if listener is None:
+        return None
+    if os.environ.get("RANK") != "0":
+        return listener.close()
+    import torch.distributed
+
+    return torch.distributed.TCPStore(
+        os.environ["MASTER_ADDR"],
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.11",  # an older torch's libuv server takes no socket that listens already
+    )
+
+
+def run_rank(spec_path: Path, folder: Path, listener: socket.socket | None = None) -> int:
     """Returns the exit code, in a new process that has been the rank. The calling one writes its log."""
     rank = Lineage.of_this_rank(spec_path, folder).rank
     spec = RecordedSpec.of(files.read_json(spec_path))
@@ -214,9 +234,11 @@ def run_rank(spec_path: Path, folder: Path, host_store: Callable[[], object] = o
         folder / files.rank_log(rank),
         RankSecrets(spec, folder, rank),
         has_trained=lambda: any(one.started_by == rank for one in seats.occupants(folder).values()),
+        host_store=lambda: _host_store(listener),
     )
     lineage = Lineage.of_this_rank(spec_path, folder)
-    _KEPT_UNTIL_EXIT.append(host_store())
+    if listener:
+        listener.close()
     (folder / files.SCRATCH).mkdir(exist_ok=True)
     observation, ending = Observation(spec, lineage), None
     try:
@@ -230,8 +252,9 @@ def run_rank(spec_path: Path, folder: Path, host_store: Callable[[], object] = o
             code, threads_ended = 0, _end_rank(spec, lineage, observation, ending)
         except BaseException as error:
             observation.report_error(error)
-            with contextlib.suppress(OSError):
-                traceback.print_exc(chain=not isinstance(error, SystemExit))
+            told = traceback.format_exc(chain=not isinstance(error, SystemExit))
+            with contextlib.suppress(OSError, ValueError):  # only the rank knows the variables that its script has set
+                print(observation.secrets.hide(told), end="", file=sys.stderr)
             code, threads_ended = 1, shutdown.finish_background_work(_PATIENCE)
     if spec.is_script:
         shutdown.release_script_objects(spec.script)

@@ -101,23 +101,6 @@ def _reseed() -> None:
         sys.modules["numpy.random"].seed()
 
 
-def _host_store(listener: socket.socket) -> Any:
-    """Rank 0 hosts the rendezvous store, as torchrun's agent does. Its port listens before any rank exists,
-    so no rank has to wait and try again."""
-    import torch.distributed
-
-    if os.environ.get("RANK") != "0":
-        return listener.close()
-    return torch.distributed.TCPStore(
-        os.environ["MASTER_ADDR"],
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.11",  # an older torch's libuv server takes no socket that listens already
-    )
-
-
 def _log_exception(log: Path) -> None:
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a", encoding="utf-8") as file:
@@ -138,7 +121,7 @@ def _become_rank(
             os.close(descriptor)
         os.environ.update(environment | request["env"])
         _reseed()
-        code = run_rank(Path(request["spec"]), Path(request["folder"]), functools.partial(_host_store, listener))
+        code = run_rank(Path(request["spec"]), Path(request["folder"]), listener)
     except Exception:
         _log_exception(Path(request["folder"]) / files.rank_log(int(environment.get("RANK", 0))))
     finally:

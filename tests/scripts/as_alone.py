@@ -101,6 +101,8 @@ def train(rank, ranks):
 
 
 if __name__ == "__main__":
+    if "fixes_its_seed" in WORDS and os.environ.get("PYTHONHASHSEED") != "0":
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"PYTHONHASHSEED": "0"})
     if "spawns" in WORDS:
         torch.multiprocessing.spawn(train, args=(2,), nprocs=2)
     else:
