@@ -292,7 +292,8 @@ assert os.environ["ROWS"] == "db://me:" + "password" + "-of-the-rows@host", "ano
 from_file = open(os.path.dirname(__file__) + "/deeper/settings.yaml").read().split()[-1]
 print(sys.argv, os.environ["ROWS"][8:-5], from_file)
 os.environ["LATE_TOKEN"] = "from-a" + "-vault-1"
-raise ValueError(os.environ["LATE_TOKEN"] + from_file + "x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 40)
+late = os.environ["LATE_TOKEN"]
+raise ValueError(late + from_file + "x" * 280 + os.environ["MY_TOKEN"] * 40 + " " + sys.argv[2] * 40)
 """
 
 
