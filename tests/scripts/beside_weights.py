@@ -48,7 +48,9 @@ def schedule_of(optimizer):
     warm_up = lr_scheduler.LinearLR(optimizer, 0.2, total_iters=8)
     if options.schedule == "closed-form":
         angle = torch.pi / (options.total - 8)
-        decay = lr_scheduler.LambdaLR(optimizer, lambda step: (1 + torch.tensor(angle * step).double().cos().item()) / 2)
+        decay = lr_scheduler.LambdaLR(
+            optimizer, lambda step: (1 + torch.tensor(angle * step).double().cos().item()) / 2
+        )
     else:
         decay = lr_scheduler.CosineAnnealingLR(optimizer, options.total - 8)
     return lr_scheduler.SequentialLR(optimizer, [warm_up, decay], [8])
