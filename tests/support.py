@@ -30,6 +30,10 @@ def setting(key, value):
     return f"{key}={format_value(str(value))}"
 
 
+def may_write(path):
+    return f"recipe.writes={format_value([str(path)])}"
+
+
 def request_for(*overrides, config_dir=None):
     return build_request(parse_overrides(overrides, multirun=True), Catalog(config_dir) if config_dir else _BUILT_IN)
 
@@ -111,4 +115,16 @@ def processes_with(variable, value):
     for process in psutil.process_iter(["environ"]):
         if (process.info["environ"] or {}).get(variable) == value:
             found.append(process)
+    return found
+
+
+def contents(folder):
+    """All that a user would notice of the files under a folder."""
+    found = {}
+    for path in folder.rglob("*"):
+        if path.is_symlink():
+            found[str(path.relative_to(folder))] = path.readlink()
+        elif "__pycache__" not in path.parts:
+            content = (path.read_bytes(), path.stat().st_mtime_ns) if path.is_file() else None
+            found[str(path.relative_to(folder))] = path.stat().st_mode, content
     return found

@@ -29,7 +29,7 @@ def follow() -> None:
     hash_seeds.restart_with_own_seed()
     lineage = Lineage.inherited()
     spec = RecordedSpec.of(files.read_json(Path(lineage.spec_path)))
-    script.guard(spec)
+    script.guard(spec, lineage)
     package = script.take_package()  # the program may have a module of the same name
 
     def attach() -> None:
