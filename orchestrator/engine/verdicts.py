@@ -11,7 +11,7 @@ from orchestrator import paths
 from orchestrator.checks.verdict import Judgement
 from orchestrator.engine.result import Needs, Outcome, PairResult
 from orchestrator.engine.torch_work import TorchWork
-from orchestrator.fingerprint import tree_identity
+from orchestrator.fingerprint import changed_since, tree_identity
 from orchestrator.plan.spec import Pair, Plan, PlannedRun
 from orchestrator.record import files
 from orchestrator.store.cache import Cache
@@ -48,19 +48,22 @@ def _was_compared(judgement: Judgement) -> bool:
     return all(found.checks or found.verdict != "error" for found in judgements)
 
 
+def _judges_code() -> list[str] | None:
+    """What the judge is made of, by the files; None if this process may have loaded other code than they now hold."""
+    identity = [tree_identity(paths.PACKAGE), importlib.metadata.version("torch")]
+    return None if changed_since(paths.PACKAGE, paths.IMPORTED_AT - files.CLOCK_TICK_NS) else identity
+
+
 class Verdicts:
     def __init__(self, outcomes: dict[str, Outcome], work: TorchWork, cache: Cache | None) -> None:
         self._outcomes, self._work = outcomes, work
-        self._cache = cache
+        self._code = _judges_code() if cache else None
+        self._cache = cache if self._code else None
         self._new: dict[str, _Round] = {}
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[_Round]:
         return TypeAdapter(_Round)
-
-    @functools.cached_property
-    def _judge(self) -> str:
-        return files.digest([tree_identity(paths.PACKAGE), importlib.metadata.version("torch")])
 
     def _key(self, plan: Plan) -> str | None:
         """A digest of all that the judge would be given now; None if that is not to be remembered."""
@@ -72,13 +75,15 @@ class Verdicts:
             return None
         manifests = {folder: files.file_digest(run.folder / files.MANIFEST) for folder, run in runs.items()}
         points = [_describe(point) if isinstance(point, Pair) else point for point in plan.points]
-        return files.digest([self._judge, repr(points), manifests])
+        return files.digest([self._code, repr(points), manifests])
 
     def _recall(self, key: str | None) -> _Round | None:
         text = self._cache.recall(key) if self._cache and key else None
         return self._adapter.validate_json(text) if text else None
 
     def _remember(self, plan: Plan, cache: Cache) -> None:
+        if _judges_code() != self._code:  # the judge's modules are loaded as they are needed, up to the last verdict
+            return
         secrets = plan.secrets()
         for key, found in self._new.items():
             text = self._adapter.dump_json(found, warnings=False).decode()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 import sysconfig
 import threading
@@ -10,10 +11,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from orchestrator.record import branches, files
+from orchestrator.record import branches, files, seats
 from orchestrator.record.spec import RecordedSpec
-from orchestrator.secrets import Secrets
-from orchestrator.worker import crash_site, script
+from orchestrator.worker import crash_site, hash_seeds, script, shutdown
 from orchestrator.worker.collector import uncollected
 from orchestrator.worker.descendants import outcome, own_ranks
 from orchestrator.worker.descendants.command import run_command
@@ -22,24 +22,32 @@ from orchestrator.worker.earlier_output import copy_earlier_output
 from orchestrator.worker.imported import imported_packages
 from orchestrator.worker.kernel_advice import kernel_advice
 from orchestrator.worker.log_writer import redirect_output
+from orchestrator.worker.native_libraries import NativeLibraries
 from orchestrator.worker.opened_files import GENERATED, OpenedFiles
 from orchestrator.worker.patches import child_processes
+from orchestrator.worker.rank_secrets import RankSecrets
 from orchestrator.worker.salvage import Salvage
 from orchestrator.worker.seat import Seat
 from orchestrator.worker.steps import StoppedEarly, StopTraining
 
+# Seconds for the threads of a script that was cut short, and for those of one that a later run is to resume.
+_PATIENCE, _PATIENCE_FOR_A_CHECKPOINT = 10.0, 120.0
 _stat = os.stat  # as it is before `OpenedFiles` wraps it, which would be slow for thousands of modules
 
 
-def _code_in_doubt(main: str) -> bool:
+def _code_in_doubt(spec: RecordedSpec, libraries: NativeLibraries) -> bool:
     """Whether any code that ran lies outside what the launcher fingerprinted, or was edited after it did."""
     if not (since := int(os.environ.get("TWINRUN_FINGERPRINTED_AT", 0))):
         return False
+    if libraries.any_changed_since(since):
+        return True
+    if sys.platform != "linux" and (spec.is_script or spec.side.recipe.path):  # its libraries cannot be listed
+        return True
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     roots = (*os.environ["TWINRUN_FINGERPRINTED"].split(os.pathsep), sysconfig.get_path("stdlib"))
     inside = tuple(f"{root}{os.sep}" for root in roots)
     left_out = tuple(f"{part}{os.sep}" for part in os.environ["TWINRUN_FINGERPRINTED_BUT"].split(os.pathsep))
-    for path in (os.path.realpath(main), *loaded):
+    for path in (os.path.realpath(spec.script), *loaded):
         if not isinstance(path, str) or GENERATED.search(path):
             continue
         place = f"{os.path.abspath(path)}{os.sep}"  # noqa: PTH100
@@ -54,11 +62,13 @@ class Observation:
 
     def __init__(self, spec: RecordedSpec, lineage: Lineage) -> None:
         self._spec, self._lineage, self._folder = spec, lineage, Path(lineage.folder)
-        self._secrets = Secrets()  # before the script can change its variables
+        self.secrets = RankSecrets(spec, self._folder, lineage.rank)  # before the script can change its variables
         self._reported_by: int | None = None
+        self.was_stopped = False  # at `train.steps`
         self.seat = Seat(lineage)
         self._report: dict[str, Any] = {}
         self._finishing = threading.Lock()
+        self._libraries = NativeLibraries()
         self._salvage = Salvage(self._folder, self.seat, self._finish)
 
     def attach(self) -> None:
@@ -73,14 +83,17 @@ class Observation:
         self._checkpoints = CheckpointFiles(folder) if spec.is_script else None
         if spec.world_size > 1 or self._lineage.is_descendant:
             self._salvage.watch_other_ranks()
+        shutdown.before_hard_exit(self._report_hard_exit)
         if spec.is_script:
             own_ranks.watch(self._lineage)
+            hash_seeds.number_spawned_processes()
             child_processes.watch(self.descendant_ended)
             child_processes.hide_from_data_workers(FOLLOW_VARIABLE)
         if not self._lineage.is_descendant:  # last, so that it sees a call before other patches
             earlier = [planned_in / spec.earlier_folder] if spec.earlier_folder else []
             offered = [Path(other) for other in offer.folders] if offer else []
             OpenedFiles(folder, self.seat.rank, [planned_in, *earlier, *offered]).watch()
+            self._libraries.watch()
 
     def _finish(self) -> dict[str, Any]:
         """The rank's report. Another rank's crash may have ended the observation already."""
@@ -99,16 +112,26 @@ class Observation:
             "observed": facts.seen.to_json(),
             "backward_losses": [None if loss is None else repr(loss) for loss in facts.losses],
             # The files that a descendant reads are not noted, so its run is never reused.
-            "code_in_doubt": self._lineage.is_descendant or _code_in_doubt(self._spec.script),
+            "code_in_doubt": self._lineage.is_descendant or _code_in_doubt(self._spec, self._libraries),
         }
 
     def report(self, *, stopped: bool) -> None:
         """Writes what the rank was seen to do, and leaves its process group."""
-        self._facts.seen.stopped = stopped
-        files.write_json(self._folder / files.rank_report(self.seat.rank), self._finish())
+        self._write_report(stopped=stopped)
         script.leave_group(wait=stopped)
 
+    def _write_report(self, *, stopped: bool) -> None:
+        self._reported_by, self._facts.seen.stopped = os.getpid(), stopped
+        files.write_json(self._folder / files.rank_report(self.seat.rank), self._finish())
+
+    def _report_hard_exit(self) -> None:
+        """`os._exit` may come from a `finally` or an exit handler, after twinrun has stopped the script."""
+        if self.seat.is_taken and self._reported_by != os.getpid():
+            error = sys.exc_info()[1]
+            self._write_report(stopped=self.was_stopped or isinstance(error, StopTraining))
+
     def report_error(self, error: BaseException) -> None:
+        self._reported_by = os.getpid()
         report = {
             "time": time.time(),
             "rank": self.seat.rank,
@@ -125,7 +148,8 @@ class Observation:
         is_rank = self.seat.is_taken or not (self._lineage.is_descendant or outcome.trained(self._lineage))
         name = files.rank_report(self.seat.rank) if is_rank else files.process_error(os.getpid())
         with contextlib.suppress(OSError):  # the disk may be full; the exit code still tells
-            files.write_json(self._folder / name, self._secrets.hide(report))
+            self.secrets.catch_up()
+            files.write_json(self._folder / name, self.secrets.hide(report))
         if self.seat.is_taken and (self._spec.is_script or isinstance(error, StoppedEarly)):
             self._salvage.after_crash()
 
@@ -133,46 +157,107 @@ class Observation:
         if self._reported_by == os.getpid():
             return
         self._reported_by = os.getpid()
+        self._libraries.look()  # a data worker may have loaded its own
         stopped = isinstance(error, StopTraining)
         if error and not stopped:
             self.report_error(error)
         elif self.seat.is_taken:
             self.report(stopped=stopped)
+            if stopped and not self._lineage.is_descendant:  # the rank itself, whose script has started anew by `exec`
+                shutdown.exit_now(0)
 
 
-def _train(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
+def _run_program(spec: RecordedSpec, lineage: Lineage, observation: Observation) -> None:
     script.prepare(spec, lineage)
     if spec.is_script and spec.previous_folder:
         copy_earlier_output(Path(lineage.spec_path).parent / spec.previous_folder, Path(lineage.folder))
-    is_command, stopped = bool(spec.side.recipe.command), False
-    try:
-        if is_command:
-            run_command(spec, lineage, observation.attach)
-        else:
-            with uncollected():
-                observation.attach()
-            script.run_script(spec, lineage)
-    except StopTraining:
-        stopped = True
-    except (Exception, SystemExit):
-        if observation.seat.is_taken or not outcome.all_were_stopped(lineage):
-            raise
-    if observation.seat.is_taken or not (is_command or outcome.trained(lineage)):
+    if spec.side.recipe.command:
+        run_command(spec, lineage, observation.attach)
+    else:
+        with uncollected():
+            observation.attach()
+        script.run_script(spec, lineage)
+
+
+def _end_forked_child(observation: Observation, error: BaseException | None) -> int:
+    """The exit code of a process that the script forked, and that has come to the script's end as the rank will."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        code = error.code
+    elif error and not isinstance(error, StopTraining):
+        traceback.print_exception(error)
+        code = 1
+    else:
+        code = 0
+    shutdown.finish_background_work(_PATIENCE if isinstance(error, StopTraining) else None)
+    if observation.seat.is_taken:
+        observation.descendant_ended(error)
+    return code
+
+
+def _end_rank(spec: RecordedSpec, lineage: Lineage, observation: Observation, error: BaseException | None) -> bool:
+    """Raises the script's `error` if it is a fault. Returns whether the script's threads have all ended."""
+    observation.was_stopped = stopped = isinstance(error, StopTraining)
+    if error and not stopped and (observation.seat.is_taken or not outcome.all_were_stopped(lineage)):
+        raise error
+    patience = _PATIENCE_FOR_A_CHECKPOINT if spec.saves_checkpoint else _PATIENCE
+    threads_ended = shutdown.finish_background_work(patience if error else None)
+    if observation.seat.is_taken or not (spec.side.recipe.command or outcome.trained(lineage)):
         observation.report(stopped=stopped)
     outcome.wait_for_descendants(lineage)
+    return threads_ended
 
 
-def run_rank(spec_path: Path, folder: Path) -> int:
-    lineage = Lineage.of_this_rank(spec_path, folder)
-    redirect_output(folder / files.rank_log(lineage.rank))
-    (folder / files.SCRATCH).mkdir(exist_ok=True)
+def _host_store(listener: socket.socket | None) -> Any:
+    """In a warm start, rank 0's parent hosts the rendezvous store, as torchrun's agent does. Its port listens
+    before any rank exists, so no rank has to wait and try again."""
+    if listener is None:
+        return None
+    if os.environ.get("RANK") != "0":
+        return listener.close()
+    import torch.distributed
+
+    return torch.distributed.TCPStore(
+        os.environ["MASTER_ADDR"],
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.11",  # an older torch's libuv server takes no socket that listens already
+    )
+
+
+def run_rank(spec_path: Path, folder: Path, listener: socket.socket | None = None) -> int:
+    """Returns the exit code, in a new process that has been the rank. The calling one writes its log."""
+    rank = Lineage.of_this_rank(spec_path, folder).rank
     spec = RecordedSpec.of(files.read_json(spec_path))
-    observation = Observation(spec, lineage)
+    redirect_output(
+        folder / files.rank_log(rank),
+        RankSecrets(spec, folder, rank),
+        has_trained=lambda: any(one.started_by == rank for one in seats.occupants(folder).values()),
+        host_store=lambda: _host_store(listener),
+    )
+    lineage = Lineage.of_this_rank(spec_path, folder)
+    if listener:
+        listener.close()
+    (folder / files.SCRATCH).mkdir(exist_ok=True)
+    observation, ending = Observation(spec, lineage), None
     try:
-        _train(spec, lineage, observation)
+        _run_program(spec, lineage, observation)
     except BaseException as error:
-        observation.report_error(error)
-        with contextlib.suppress(OSError):
-            traceback.print_exc(chain=not isinstance(error, SystemExit))
-        return 1
-    return 0
+        ending = error
+    if lineage.is_descendant:
+        code, threads_ended = _end_forked_child(observation, ending), True
+    else:
+        try:
+            code, threads_ended = 0, _end_rank(spec, lineage, observation, ending)
+        except BaseException as error:
+            observation.report_error(error)
+            told = traceback.format_exc(chain=not isinstance(error, SystemExit))
+            with contextlib.suppress(OSError, ValueError):  # only the rank knows the variables that its script has set
+                print(observation.secrets.hide(told), end="", file=sys.stderr)
+            code, threads_ended = 1, shutdown.finish_background_work(_PATIENCE)
+    if spec.is_script:
+        shutdown.release_script_objects(spec.script)
+    if lineage.is_descendant or not threads_ended:  # the teardown would wait for threads that are gone, or never end
+        shutdown.exit_now(code)
+    return code
