@@ -48,6 +48,7 @@ def test_torch_is_imported_once_for_each_value_that_an_import_read_and_not_at_al
         "candidate.env={LATE_RATE:1.0},{LATE_RATE:2},{EARLY_RATE:2}",
         "device=cpu",
         "cache=true",
+        "checks.allow_same_code=true",  # the first candidate's rate is the script's default
     )
     sweep += setting("recipe.path", tmp_path / "code/train.py"), setting("cache_dir", tmp_path / "cache")
     first = twinrun(tmp_path / "first", *sweep, env=env)

@@ -76,7 +76,7 @@ def trained_fault_cases(seed: int) -> Iterator[Case]:
         "grown_logits_saturate": "loss",
         "grown_weights_are_capped": "update",
     }
-    for network in ("mlp", "pooling", "lstm"):
+    for network in ("mlp", "encoder-decoder", "lstm"):
         (correct,) = (
             case for case in _pairs(network, _Training("adamw", 1e-2, 80), seed) if " accumulated-2" in case.label
         )
