@@ -1,7 +1,6 @@
 """Doubts that are settled from the baseline's trained state, on real ranks: chance goes, and a fault stays."""
 
 import json
-import stat
 
 import pytest
 
@@ -27,6 +26,8 @@ def on_a_kink(step, theirs="", *more):
 
 CORRECT = {
     "drift": pair(DRIFTS, "parts=2"),
+    "drift from copied weights": pair(f"{DRIFTS} unseeded", "parts=2", "copy_weights=true"),
+    "a sum and a mean": pair("normed=sum out={output_dir}", "normed=mean", "controls.rewind=true"),
     "kink": on_a_kink(3),
     "kink at the start": on_a_kink(1),
     **{f"muon {seed}": pair(f"muon seed={seed}", "", DDP) for seed in range(4)},
@@ -41,6 +42,8 @@ FAULTY = {
         4,
         "update",
     ),
+    "moment spoiled at a kink": (pair("relu spoils_moment=0", "hides_kinks spoils_moment=4"), 4, "update"),
+    "rewind crashes": (pair("relu kink=3 hair=1 leader_crashes out={output_dir}", "hair=-1"), 3, "gradient"),
     "fault after a kink": (on_a_kink(3, "wrong_from=5"), 5, "gradient"),
     "fault at a kink": (on_a_kink(3, "wrong_from=3"), 3, "gradient"),
     "kink with no rewinds": (on_a_kink(3, "", "controls.rewind=false"), 3, "gradient"),
@@ -63,6 +66,7 @@ def pairs(launched):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_pair_passes(pairs, name):
     assert pairs[name]["verdict"] == "pass", pairs[name]["reason"]
+    assert {one["verdict"] for one in pairs[name]["follow_ups"][-1:]} <= {"pass"}, pairs[name]["reason"]
     assert {check["verdict"] for check in pairs[name]["checks"]} == {"pass"}
 
 
@@ -98,8 +102,13 @@ def test_a_withdrawn_failure_stays_in_every_report(launched, pairs):
     assert "another branch" in " ".join(pairs["kink with no rewinds"]["diagnosis"])
 
 
+@cases("rewind crashes")
+def test_a_rewind_that_crashes_is_named_beside_the_failure_that_it_could_not_settle(pairs):
+    assert "could not be repeated from the baseline's state" in pairs["rewind crashes"]["reason"]
+    assert "no room for the model" in pairs["rewind crashes"]["reason"]
+
+
 @cases("drift")
 def test_the_baselines_states_go_when_the_launch_ends(launched, pairs):
     leader = launched.folder / pairs["drift"]["follow_ups"][0]["baseline"]
     assert (leader / files.MANIFEST).exists() and not (leader / files.STATES).exists()
-    assert stat.S_IMODE(files.private_folder(leader / files.STATES).stat().st_mode) == 0o700

@@ -1,12 +1,17 @@
 """Scripts whose sides would not share their batches or their dropout masks by themselves."""
 
+import stat
+
 import pytest
 import torch
 
 from benchmarks.pairs import launch_pairs
 from orchestrator.checks.replayed import _faults
 from orchestrator.config.overrides import format_value
+from orchestrator.engine.runner import Runner
 from orchestrator.errors import UsageError
+from orchestrator.plan.write import write_run
+from orchestrator.record import files
 from orchestrator.worker.controls.replay.rows import CannotReplay, Swaps, join
 from tests.selection import cases, selected_cases
 from tests.support import SCRIPTS, plan_for, setting
@@ -95,6 +100,27 @@ def test_advice_rests_on_evidence(pairs):
     assert "DataLoader" not in all_said(pairs["rank seeds"])
     assert "set_epoch" in all_said(pairs["no set_epoch"]) and "seeded generator" not in all_said(pairs["no set_epoch"])
     assert "micro_batch" not in all_said(pairs["packed"])
+
+
+@pytest.mark.ranks
+def test_copies_of_a_users_rows_are_private_and_go_when_the_launch_ends(tmp_path, monkeypatch):
+    remove, modes = Runner.remove_copies, []
+
+    def look_and_remove(runner):
+        modes.extend(stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob(f"runs/*/{files.BATCHES}"))
+        remove(runner)
+
+    monkeypatch.setattr(Runner, "remove_copies", look_and_remove)
+    shared = ["+experiment=script", "device=cpu", setting("output_dir", tmp_path)]
+    launch_pairs("private", {"other order": CASES["other order"][0]}, shared)
+    assert (modes, list(tmp_path.glob(f"runs/*/{files.HANDED_ON}/*"))) == ([0o700], [])
+
+
+def test_a_copy_of_a_users_documents_is_private(tmp_path):
+    (tmp_path / "rows.txt").write_text("".join(f"A private row, number {number}.\n" for number in range(500)))
+    plan = plan_for("candidate.train.grad_accum=2", setting("data.path", tmp_path / "rows.txt"))
+    write_run(plan.runs[0], tmp_path)
+    assert stat.S_IMODE((tmp_path / plan.runs[0].folder / files.DOCUMENTS).stat().st_mode) == 0o600
 
 
 def test_ranks_that_overlap_in_an_epoch_are_unsound_and_sampling_with_replacement_is_not():

@@ -160,6 +160,8 @@ def with_doubts(case: Case, evidence: Evidence | None, checks: list[Check]) -> l
     elif first.divergence and (doubt := _would_differ_anyway(case, first.divergence, checks)):
         doubted = failures if doubt.kind == "scaler" else doubted
     elif evidence:
+        # The limit on an optimizer's state allows already for whatever has moved its gradient.
+        doubted = [check for check in doubted if check.name != "optimizer_state"]
         doubted = [check for check in doubted if case.level == "rounding" or check.name in _OF_ONE_STEP]
         doubt = _chance(case, evidence, first) if doubted and doubted[0] is first else None
 

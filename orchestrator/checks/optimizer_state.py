@@ -49,9 +49,12 @@ def check_optimizer_state(case: Case, evidence: Evidence) -> Check | None:
     columns, starts = {name: column for column, name in enumerate(gradient.names)}, {1, *retake.steps}
 
     keys: dict[str, None] = {}
+    unseen: dict[int, None] = {}
     for (step, tensor, key), (error, unit) in errors.items():
         since = next(start for start in range(step, 0, -1) if start in starts)
-        if step > comparison.steps or tensor not in columns or since in retake.nudged:
+        if since in retake.nudged:  # the leader's state is of other weights
+            unseen[step] = None
+        if step > comparison.steps or tensor not in columns or step in unseen:
             continue
         measured = max((found.get((step, tensor, key), (0.0,))[0] for found in noise), default=0.0)
         limit = _FROM_GRADIENTS * float(explained[since - 1 : step, columns[tensor]].max())
@@ -60,4 +63,5 @@ def check_optimizer_state(case: Case, evidence: Evidence) -> Check | None:
             finding = f"the optimizer's {key} of {tensor} is off by {percent(error)}, where {percent(limit)} is allowed"
             return failure("optimizer_state", Divergence(step, "update", tensor), [finding])
         keys[key] = None
-    return Check("optimizer_state", "pass", f"{', '.join(keys)} agreed before they were replaced") if keys else None
+    summary = f"{', '.join(keys)} agreed before they were replaced"
+    return Check("optimizer_state", "pass", summary, unseen_steps=tuple(unseen)) if keys else None

@@ -26,11 +26,15 @@ from orchestrator.wording import percent, plural, some
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OPTIMIZER_STATE = re.compile(r"\bstate\.")
 # A JSON file holds what was measured of the model, beside what the run cost and how it was set.
-_COSTS = re.compile(r"time|sec|mem|flos|flops|speed|throughput|elapsed|duration|mfu", re.IGNORECASE)
-_METRICS = re.compile(r"loss|acc(?!um)|ppl|perplex|err|score|f1|bleu|rouge|auc|mse|mae|reward|metric", re.IGNORECASE)
+_COSTS = re.compile(
+    r"(run|wall)?time|s|ms|secs?|seconds?|mem|memory|t?flop?s|speed|throughput|latency|elapsed|duration|mfu"
+)
+_METRICS = re.compile(
+    r"loss(es)?|acc\d*|accuracy|top\d+|ppl|perplexity|nll|bp[bc]|err(or)?|score|f1|bleu|rouge\w*|[wc]er|au(ro)?c|precision"
+    r"|recall|r?mse|mae|psnr|reward|metrics?|e?val|valid|validation|test"
+)
 _SETTINGS = re.compile(
-    r"(scal|weight|coef|factor|frac|ratio|interval|every|step|size|epoch|prob|thresh|delta)[a-z]*$|target",
-    re.IGNORECASE,
+    r"scale|weight|coeff?|factor|frac|fraction|ratio|split|size|interval|every|threshold|delta|target"
 )
 _STATE_MARGIN = 4.0  # beyond the gradients' own, since an optimizer's moments gather many steps' errors
 _FAINT = 1e-3
@@ -52,11 +56,8 @@ def _saved(run: Run, case: Case) -> dict[str, Holding]:
     return found
 
 
-def _is_measured(key: str, values: tuple[float, float]) -> bool:
-    """Whether this number is a metric. A setting is named as one, or is round and not named as a metric."""
-    if _COSTS.search(key) or _SETTINGS.search(key):
-        return False
-    return bool(_METRICS.search(key)) or any(float(f"{value:.6g}") != value for value in values)
+def _words(key: str) -> list[str]:
+    return re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())
 
 
 def _are_parts(name: str, other: str) -> bool:
@@ -146,16 +147,21 @@ class _Comparer:
             value, other = values = ours.numbers[key], theirs.numbers[key]
             noise = max((abs(again.numbers.get(key, value) - value) for again in self._repeats(ours.name)), default=0.0)
             limit = self._case.margin * noise + min(1e4 * self._case.unit, 0.05) * abs(value)
-            if abs(other - value) <= limit or not _is_measured(key, values):
+            names = _words(key)
+            is_setting = any(map(_SETTINGS.fullmatch, names[-1:])) or "target" in names
+            is_metric = any(map(_METRICS.fullmatch, names)) and not is_setting
+            is_round = all(float(f"{one:.6g}") == one for one in values)
+            if abs(other - value) <= limit or any(map(_COSTS.fullmatch, names)) or (is_round and not is_metric):
                 continue
             words = f"{key} in {ours.name} is {other:.4g} against the baseline's {value:.4g}"
-            if counts := counts_matching(other / value, *specs) if value else []:
+            counts = counts_matching(other / value, *specs, within=0.01 if is_metric else 1e-4) if value else []
+            if counts and not is_setting:
                 self.findings.append(f"{words}: {other / value:.3f} times as much, which is {' or '.join(counts)}")
-            elif self._same_split:
+            elif is_metric and self._same_split:
                 self.findings.append(words)
             else:
-                differing.append(words)
-        self.notes += [f"{first}, {self._why_not()}" for first in differing[:1]]
+                differing.append(f"{words}, {self._why_not()}" if is_metric else words)
+        self.notes += differing[:1]
 
     def _alone(self, own: dict[str, Holding], other: dict[str, Holding]) -> list[str]:
         return [name for name, holding in own.items() if name not in other and (holding.tensors or holding.unreadable)]

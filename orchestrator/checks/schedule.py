@@ -1,7 +1,5 @@
 """The check on the rest of the learning rate's schedule, in scripts that twinrun stopped before their end."""
 
-import math
-
 from orchestrator.checks.case import Case
 from orchestrator.checks.evidence import Evidence
 from orchestrator.checks.finding import Check, Divergence
@@ -22,17 +20,24 @@ def check_schedule(case: Case, evidence: Evidence) -> Check | None:
         why = f"the rates after step {stop} are not known, since the sides do not both step a scheduler of torch's"
         return Check("schedule", "not_checked", why)
 
-    slack = _RTOL * max(highest for _, highest in ours.rates)
-    for ahead, expected, found in zip(ours.ahead, ours.rates, theirs.rates, strict=False):
-        for our_rate, their_rate in zip(reversed(expected), reversed(found), strict=True):
-            if not math.isclose(our_rate, their_rate, abs_tol=slack):
-                step = stop + 1 + (ahead if ours.each_step else 0)
-                when = f"at step {step}" if ours.each_step else f"after {ahead} more of the scheduler's own steps"
-                finding = (
-                    f"the learning rate would be {their_rate:.6g} against the baseline's {our_rate:.6g} {when}, by "
-                    f"the schedules that the scripts had when they were stopped after step {stop}"
-                )
-                return failure("schedule", Divergence(step, "update"), [finding])
-    ahead = min(ours.ahead[-1], theirs.ahead[-1])
-    until = f"up to step {stop + 1 + ahead:,}" if ours.each_step else f"for {ahead:,} more of the scheduler's own steps"
-    return Check("schedule", "pass", f"the learning rates would stay the same {until}")
+    def when(ahead: int) -> str:
+        return f"step {stop + 1 + ahead:,}" if ours.each_step else f"{ahead:,} more of the scheduler's own steps"
+
+    slack, reached = _RTOL * max(highest for _, highest in ours.rates), 0
+    for number, ahead in enumerate(ours.ahead[: len(theirs.ahead)]):
+        if ours.floor_from is not None and ahead > ours.floor_from:  # where the script is likely to have ended
+            break
+        both = zip(reversed(ours.rates[number]), reversed(theirs.rates[number]), strict=True)
+        if differing := [(one, other) for one, other in both if abs(one - other) > slack]:
+            what = f"would be {differing[0][1]:.6g} against the baseline's {differing[0][0]:.6g} at {when(ahead)}"
+        elif abs(ours.sums[number] - theirs.sums[number]) > slack * max(1, ahead - reached):
+            what = f"would differ between {when(reached + 1)} and {when(ahead)}"
+        else:
+            reached = ahead
+            continue
+        finding = (
+            f"the learning rate {what}, by the schedules that the scripts had when they were stopped after step {stop}"
+        )
+        step = stop + 1 + (min(ahead, reached + 1) if ours.each_step else 0)
+        return failure("schedule", Divergence(step, "update"), [finding])
+    return Check("schedule", "pass", f"the learning rates would stay the same up to {when(reached)}")

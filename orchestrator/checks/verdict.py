@@ -72,6 +72,8 @@ def rules_out(later: Trial, trial: Trial, failure: Check) -> bool:
         or (again.verdict == "fail" and again.order <= failure.order)
     ):
         return False
+    if failure.place[1] in again.unseen_steps:
+        return False
     return failure.error is None or later.ruled_out.get(failure.place, float("inf")) < failure.error
 
 

@@ -1,6 +1,7 @@
 """The engine: plans points, obtains their runs, and judges their pairs."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,15 +67,7 @@ def _purpose(plan: Plan, later_runs: list[PlannedRun]) -> str:
 
 
 def _complete(
-    folder: Path,
-    runner: Runner,
-    launcher: Launcher,
-    obtain: Obtain,
-    progress: Progress,
-    hooks: Hooks,
-    *,
-    began: float,
-    taken_over: bool,
+    folder: Path, runner: Runner, launcher: Launcher, obtain: Obtain, progress: Progress, hooks: Hooks, began: float
 ) -> Result | None:
     """Obtains the pairs' runs, and then the noise runs and the follow-ups that their verdicts call for."""
     plan = runner.plan
@@ -89,7 +82,7 @@ def _complete(
             finally:
                 runner.trim_cache()
         while (needs := verdicts.advance(plan)).wishes:
-            runner.add_follow_ups(needs.wishes, launcher, keep_files=taken_over)
+            runner.add_follow_ups(needs.wishes, launcher)
             plan = runner.plan
         by_folder = {run.folder: run for run in plan.all_runs}
         wanted, is_later_round = [by_folder[name] for name in needs.runs], True
@@ -126,7 +119,10 @@ def evaluate(
         keys = {run.folder: fingerprints.key(run.spec) for run in plan.all_runs}
         with output.claim(folder, _identity(plan, keys), keys), own_launcher:
             adopted = _take_over(plan, folder, launcher)
-            if not adopted:
+            if adopted:
+                stored, keys = load_plan(folder, with_documents=True, known=plan.runs)
+                plan = dataclasses.replace(plan, points=stored.points, follow_up_runs=stored.follow_up_runs)
+            else:
                 hooks.write(plan, folder)
                 save_plan(folder, plan, keys)
             progress.planned(plan, folder)
@@ -143,7 +139,12 @@ def evaluate(
                     return launcher.run_more(runner.plan, jobs, folder.resolve(), runner)
                 return launcher.run(plan, jobs, folder.resolve(), runner, adopted=adopted)
 
-            return _complete(folder, runner, launcher, obtain, progress, hooks, began=began, taken_over=adopted)
+            try:
+                return _complete(folder, runner, launcher, obtain, progress, hooks, began)
+            except BaseException:
+                if not launcher.under_way(folder):  # or else `collect` may yet need them
+                    runner.remove_copies()
+                raise
 
 
 def finish(folder: Path, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOOKS) -> Result:
@@ -159,6 +160,6 @@ def finish(folder: Path, *, progress: Progress = _SILENT, hooks: Hooks = _NO_HOO
                 launcher.collect(runner.plan, jobs, folder, runner)
             return True
 
-        result = _complete(folder, runner, launcher, obtain, progress, hooks, began=began, taken_over=True)
+        result = _complete(folder, runner, launcher, obtain, progress, hooks, began)
     assert result
     return result

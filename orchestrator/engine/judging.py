@@ -192,6 +192,8 @@ class Judging:
     def _without_noise(self, question: _Question) -> Trial | None:
         """Steps that all begin from the baseline's state may borrow the noise that the pair had at its first."""
         case, pair, retake = self._case(question), question.pair, question.runs.candidate.spec.retake
+        if unfit := _unfit(case.sides):
+            return unfit
         at_every_step = retake is not None and len(retake.steps) == case.baseline.steps - 1
         if question.controls == ("rewind",) and at_every_step and not self._lacking(self._useful_noise(pair.runs)):
             case = dataclasses.replace(case, first_step_noise=self._samples(pair.runs))

@@ -83,24 +83,33 @@ class Runner:
         baseline = self.outcomes.get(run.folder.rpartition(f"/{files.NOISE}/")[0]) if run.spec.noise else None
         return baseline.run if baseline else None
 
-    def add_follow_ups(self, wishes: list[tuple[str, Wish]], placement: Placement, *, keep_files: bool) -> None:
-        """Plans them, and writes their runs. With `keep_files`, an earlier process may have done so already."""
+    def add_follow_ups(self, wishes: list[tuple[str, Wish]], placement: Placement) -> None:
+        """Plans them, and writes their runs. An earlier launch in this folder may have left runs of the same names."""
         known, self.plan = len(self.plan.follow_up_runs), with_follow_ups(self.plan, wishes, placement)
         for run in self.plan.follow_up_runs[known:]:
             derived = files.digest([self._keys[run.spec.origin or run.folder], run.spec.identity])
             self._keys[run.folder] = self._fingerprints.key(run.spec) if self._fingerprints else derived
-            if not (keep_files and (self._folder / run.folder / files.SPEC).exists()):
-                write_run(run, self._folder)
+            write_run(run, self._folder)
+            if not self._finished(run):
+                (self._folder / run.folder / files.MANIFEST).unlink(missing_ok=True)
         save_plan(self._folder, self.plan, self._keys)
 
+    def remove_copies(self) -> None:
+        """Removes the batches and the states that baselines left for other runs."""
+        for run in self.plan.all_runs:
+            for handed_on in (files.BATCHES, files.STATES) if run.spec.saves_batches or run.spec.retake else ():
+                shutil.rmtree(self._folder / run.folder / handed_on, ignore_errors=True)
+
     def close(self) -> None:
-        """Every verdict is final, so what one run left for another is of no more use."""
+        """Every verdict is final, so the launch gets no more runs."""
+        self.remove_copies()
         for run in self.plan.all_runs:
             folder = self._folder / run.folder
-            if run.folder in self.outcomes:
-                for handed_on in (files.BATCHES, files.STATES):
-                    shutil.rmtree(folder / handed_on, ignore_errors=True)
-            elif self._noise_of(run) and not finished_run(folder, self._keys[run.folder]):
+            if (
+                run.folder not in self.outcomes
+                and self._noise_of(run)
+                and not finished_run(folder, self._keys[run.folder])
+            ):
                 (folder / files.MANIFEST).unlink(missing_ok=True)  # it would be the noise of an earlier baseline
         if not all(pair.closed for pair in self.plan.pairs):
             points = (
@@ -125,9 +134,15 @@ class Runner:
         self._progress.ended(planned, _how_it_ended(run))
         return True
 
+    def _finished(self, planned: PlannedRun) -> Run | None:
+        """The run that this folder holds, if it can still serve."""
+        if not has_its_copies(planned, self._folder):
+            return None
+        return finished_run(self._folder / planned.folder, self._keys[planned.folder])
+
     def _reuse(self, planned: PlannedRun) -> bool:
         folder, key = self._folder / planned.folder, self._keys[planned.folder]
-        run, source = finished_run(folder, key) if has_its_copies(planned, self._folder) else None, "this folder"
+        run, source = self._finished(planned), "this folder"
         if run is None and self.cache and planned.spec.cached:
             run, source = self.cache.restore(key, folder), "the cache"
         if run is None:

@@ -93,12 +93,14 @@ def most_follow_up_runs(plan: Plan) -> list[PlannedRun]:
 
 
 def _made_from(run: PlannedRun) -> RunSpec:
-    """The run's spec, free of what it took from its baseline."""
+    """The run's spec. Any initial weights that its pair copies stay those of the pair's own baseline."""
     spec = None
     for segment in run.segments:
         spec = dataclasses.replace(segment.spec, previous=spec, origin=segment.folder)
     assert spec
-    return dataclasses.replace(spec, weights_from=None, batches_from=None)
+    if spec.saves_weights:
+        spec = dataclasses.replace(spec, saves_weights=False, weights_from=run.spec.identity, weights_folder=run.folder)
+    return dataclasses.replace(spec, batches_from=None)
 
 
 def _changed(spec: RunSpec, **changes: object) -> RunSpec:

@@ -24,7 +24,9 @@ def noise_kinds(baseline: RunSpec, *, repeat: bool, roundings: int) -> list[Nois
 def given_by(baseline: PlannedRun, spec: RunSpec) -> tuple[RunSpec, PlannedRun | None]:
     """The run that is given what the baseline saves for others, and the run that it must then wait for."""
     if baseline.spec.saves_weights:
-        spec = dataclasses.replace(spec, saves_weights=False, weights_from=baseline.spec.identity)
+        spec = dataclasses.replace(
+            spec, saves_weights=False, weights_from=baseline.spec.identity, weights_folder=baseline.folder
+        )
     if baseline.spec.saves_batches:
         spec = dataclasses.replace(spec, saves_batches=False, batches_from=baseline.spec.identity)
     if baseline.spec.retake:

@@ -83,6 +83,7 @@ class RunSpec:
     origin: str | None = None  # for a follow-up's run, the folder of the run that it is made from
     saves_weights: bool = False
     weights_from: str | None = None  # the identity of the run whose initial weights this one is given
+    weights_folder: str | None = None  # of that run
     saves_batches: bool = False
     batches_from: str | None = None  # the identity of the run whose batches this one is given
     noise: NoiseKind | None = None

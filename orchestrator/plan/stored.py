@@ -1,6 +1,7 @@
 """A launch's plan as a file, from which it can be finished and judged later without composing anything again."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -134,8 +135,10 @@ def _from_version_1(document: _Document, folder: Path) -> _Document:
     return dataclasses.replace(document, points=points)
 
 
-def load_plan(folder: Path, *, with_documents: bool = False) -> tuple[Plan, dict[str, str]]:
-    """The plan, and the key of each run by its folder."""
+def load_plan(
+    folder: Path, *, with_documents: bool = False, known: Sequence[PlannedRun] = ()
+) -> tuple[Plan, dict[str, str]]:
+    """The plan, and the key of each run by its folder. The `known` runs take the place of their stored forms."""
     try:
         if (version := files.read_json(folder / FILE)["format_version"]) > FORMAT_VERSION:
             raise UsageError(f"{folder} was written by a newer twinrun (format {version}).")
@@ -146,8 +149,8 @@ def load_plan(folder: Path, *, with_documents: bool = False) -> tuple[Plan, dict
         raise UsageError(f"{folder / FILE} is damaged.") from None
     if version == 1:
         document = _from_version_1(document, folder)
-    runs: dict[str, PlannedRun] = {}
-    for run in document.runs:
+    runs = {run.folder: run for run in known}
+    for run in (run for run in document.runs if run.folder not in runs):
         run = _with_documents(run, folder) if with_documents else run
         after = runs[run.after] if run.after else None
         runs[run.folder] = PlannedRun(

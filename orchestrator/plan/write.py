@@ -43,7 +43,7 @@ def write_run(run: PlannedRun, output: Path) -> None:
     leader = run.segments[0].after if spec.states_from else None
     places = {
         "previous_folder": after if spec.previous else None,
-        "weights_folder": after if spec.weights_from else None,
+        "weights_folder": os.path.relpath(spec.weights_folder, run.folder) if spec.weights_folder else None,
         "batches_folder": after if spec.batches_from else None,
         "states_folders": [os.path.relpath(part.folder, run.folder) for part in leader.segments] if leader else [],
     }

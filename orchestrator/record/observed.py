@@ -79,13 +79,15 @@ class BufferFacts:
     in_forward: list[str]  # those that a forward pass changes
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class ScheduleFacts:
     """The rest of the learning rate's schedule, in a script that was stopped."""
 
     each_step: bool  # whether the script advances it with each step, and not by some count of its own
     ahead: list[int] = field(default_factory=list)  # how many advances after the stop each of the rates lies
     rates: list[list[float]] = field(default_factory=list)  # the lowest and the highest of any group
+    sums: list[float] = field(default_factory=list)  # of the highest, over the advances since the one before
+    floor_from: int | None = None  # the advance from which a rate that was falling stays flat, as it does at its end
 
 
 @dataclass(frozen=True, kw_only=True)

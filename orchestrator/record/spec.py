@@ -75,7 +75,7 @@ class RecordedSpec:
     def earlier_folder(self) -> str | None:
         """That of the run whose checkpoint, weights, batches or states this one is given."""
         leader = self.states_folders[-1] if self.states_folders else None
-        return self.previous_folder or self.weights_folder or self.batches_folder or leader
+        return self.previous_folder or leader or self.batches_folder or self.weights_folder
 
     @property
     def is_script(self) -> bool:

@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -19,7 +20,9 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--out", type=Path)
 parser.add_argument("--parts", type=int, default=1)
 parser.add_argument("--tally", choices=["summed", "own", "averaged", "in-forward"])
-parser.add_argument("--schedule", choices=["cosine", "closed-form", "by-hand", "by-epoch"])
+parser.add_argument(
+    "--schedule", choices=["cosine", "closed-form", "by-hand", "by-epoch", "steps", "floor", "no-floor"]
+)
 parser.add_argument("--total", type=int, default=400)
 parser.add_argument("--export", choices=["plain", "wrapper", "no-bias", "nothing", "shards"])
 parser.add_argument("--metric", choices=["mean", "sum", "own", "other"])
@@ -46,6 +49,12 @@ class Network(nn.Module):
 
 
 def schedule_of(optimizer):
+    if options.schedule == "steps":
+        return lr_scheduler.MultiStepLR(optimizer, [options.total])
+    if options.schedule == "floor":
+        return lr_scheduler.LinearLR(optimizer, 1.0, 0.1, options.total)
+    if options.schedule == "no-floor":
+        return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - 0.9 * step / options.total)
     warm_up = lr_scheduler.LinearLR(optimizer, 0.2, total_iters=8)
     if options.schedule == "closed-form":
         angle = torch.pi / (options.total - 8)
@@ -105,8 +114,8 @@ def main():
         dist.all_reduce(error)
         error /= 1 if options.metric == "sum" else RANKS
     if options.metric and RANK == 0:
-        settings = {"loss_scale": 1 / RANKS, "share": options.parts / 4}
-        (options.out / "metrics.json").write_text(json.dumps({"val_loss": error.item(), **settings}))
+        settings = {"loss_scale": 1 / RANKS, "share": options.parts / 4, "tokens_per_s": 1 / time.process_time()}
+        (options.out / "metrics.json").write_text(json.dumps({"val_loss_epoch": error.item(), **settings}))
     if options.export == "shards":
         (options.out / f"rank{RANK}").mkdir()
         torch.save(net.state_dict(), options.out / f"rank{RANK}" / "model.pt")

@@ -39,7 +39,8 @@ class Network(nn.Module):
         hidden = self.first(rows)
         if "hair" in WORDS:  # a stand-in for another order of summation
             hidden = hidden + 2e-7 * float(WORDS["hair"])
-        return self.last(self.middle(self.mix(self.act(hidden))).tanh())
+        hidden = hidden * (hidden > 0) if "hides_kinks" in WORDS else self.act(hidden)
+        return self.last(self.middle(self.mix(hidden)).tanh())
 
 
 def onto_the_kink(rows, layer):
@@ -50,6 +51,8 @@ def onto_the_kink(rows, layer):
 
 def optimizers_of(net):
     rate = float(WORDS.get("lr", 0.01))
+    if "normed" in WORDS:
+        return [NormedMomentum(net.parameters())]
     if "muon" not in WORDS:
         return [torch.optim.AdamW(net.parameters(), rate, weight_decay=0.0)]
     matrices = [weight for weight in net.parameters() if weight.ndim == 2]
@@ -70,10 +73,31 @@ class ForgetfulAdam(torch.optim.AdamW):
             state["exp_avg"].mul_(0.9)
 
 
+class NormedMomentum(torch.optim.Optimizer):
+    """Its momentum is a sum or a mean of the gradients, which gives the same steps."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            momentum.mul_(0.9).add_(weight.grad, alpha=0.1 if WORDS["normed"] == "mean" else 1.0)
+            weight -= 0.01 * momentum / momentum.norm()
+
+
 def main():
+    if "out" in WORDS and os.listdir(WORDS["out"]):  # noqa: PTH208
+        sys.exit("the output folder is not empty")
+    if "leader_crashes" in WORDS and ".rewind" in WORDS["out"]:
+        raise MemoryError("no room for the model")
     dist.init_process_group("gloo")
-    torch.manual_seed(int(WORDS.get("seed", 0)))
+    seed = int(WORDS.get("seed", 0))
+    torch.manual_seed(os.getpid() if "unseeded" in WORDS else seed)
     net = Network()
+    if "unseeded" in WORDS:
+        torch.manual_seed(seed)
     initial = copy.deepcopy(net.first)
     model = nn.parallel.DistributedDataParallel(net) if RANKS > 1 else net
     optimizers = [ForgetfulAdam(net.parameters(), 0.01)] if "spoils_moment" in WORDS else optimizers_of(net)

@@ -27,7 +27,7 @@ def ranks_sharing_rows(spec: RecordedSpec) -> int:
     return spec.world_size // (layout.data_ranks * layout.cp * layout.pp)
 
 
-def counts_matching(factor: float, baseline: RecordedSpec, candidate: RecordedSpec) -> list[str]:
+def counts_matching(factor: float, baseline: RecordedSpec, candidate: RecordedSpec, within: float = 0.01) -> list[str]:
     """The counts in which the sides differ by this factor, such as `cp` or `1/grad_accum`."""
     ratios = {name: count / _counts(baseline)[name] for name, count in _counts(candidate).items()}
     for candidates in (ratios, {"the world size": candidate.world_size / baseline.world_size}):
@@ -35,7 +35,7 @@ def counts_matching(factor: float, baseline: RecordedSpec, candidate: RecordedSp
             f"{prefix}{name}"
             for name, ratio in candidates.items()
             for prefix, value in (("", ratio), ("1/", 1 / ratio))
-            if ratio != 1 and abs(factor / value - 1) < 0.01
+            if ratio != 1 and abs(factor / value - 1) < within
         ]
         if matches:
             return matches

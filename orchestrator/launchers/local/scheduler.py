@@ -77,6 +77,7 @@ class _Scheduler:
                     files.LOGS,
                     files.SCRATCH,
                     files.SCRIPT_OUTPUT,
+                    files.HANDED_ON,
                     files.WRITTEN,
                     files.PROBE,
                     AFTER_SET_UP,

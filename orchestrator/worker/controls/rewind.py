@@ -28,6 +28,7 @@ from orchestrator.worker.steps import StepTally
 _NUDGE = 2.0**-13
 # Of a gradient's element and of a typical one. The check of the gradient has its own, measured limits.
 _WITHIN_ROUNDING = 1e-3
+_UNLIKE = 0.5  # the relative distance of two states that are not the same quantity
 
 
 class _Retaking(Observer):
@@ -103,10 +104,13 @@ class Follower(_Retaking):
     ) -> None:
         super().__init__(spec)
         self._leaders = [planned_in / place / files.STATES for place in spec.states_folders]  # one for each segment
+        if not all(map(Path.exists, self._leaders)):
+            raise RuntimeError("the baseline's stored states are gone, as they are once its launch has ended")
         self._spec, self._folder, self._seat, self._on_replaced = spec, folder, seat, on_replaced
         self._store: TensorStore | None = None
         self._nudged_at_start: set[int] = set()
         self._errors: list[StateError] = []
+        self._unlike_keys: set[str] = set()  # of the state, by which the two optimizers mean different things
 
     def _stored(self) -> TensorStore:
         """What the leader stored in this step. That is nothing if it had ended by then."""
@@ -151,14 +155,26 @@ class Follower(_Retaking):
             self._nudge(blocks, self._step + 1)
         self._on_replaced(self._stepping)
 
-        squares: dict[tuple[str, str, float], list[torch.Tensor]] = defaultdict(list)
-        for name, key, block in self._state(optimizer):
+        state = list(self._state(optimizer))
+        squares: dict[tuple[str, str, float], torch.Tensor] = defaultdict(
+            lambda: torch.zeros(2, dtype=torch.float64, device="cpu")
+        )
+        for name, key, block in state:
             for own, stored, dtype in store.overlaps(f"{name} {key}", block):
                 sums = torch.stack([(own - stored).double().square().sum(), stored.double().square().sum()])
-                squares[name, key, torch.finfo(dtype).eps].append(sums)
-                own.copy_(stored)
-        for (name, key, unit), parts in squares.items():
-            self._errors.append(StateError(self._step, name, key, unit, *torch.stack(parts).sum(0).tolist()))
+                squares[name, key, torch.finfo(dtype).eps] += sums.cpu()
+        # Two forms of one optimizer may keep a sum and a mean under one name. Such a state is left alone, and a fault
+        # in it shows in the updates that follow.
+        for key in {key for _, key, _ in squares} if self._step == 1 else ():
+            apart, size = torch.stack([sums for (_, kind, _), sums in squares.items() if kind == key]).sum(0)
+            if apart > _UNLIKE**2 * size:
+                self._unlike_keys.add(key)
+        for name, key, block in state:
+            if key not in self._unlike_keys:
+                store.fill(f"{name} {key}", [block])
+        for (name, key, unit), sums in squares.items():
+            if key not in self._unlike_keys:
+                self._errors.append(StateError(self._step, name, key, unit, *sums.tolist()))
 
     def step_ended(self, step: StepTally, *, last: bool) -> None:
         super().step_ended(step, last=last)

@@ -64,17 +64,23 @@ class Schedule(Observer):
         # A scheduler may refuse to go beyond its end, or need a metric.
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            rates, has_fallen = _rates(schedulers), False
+            rates, total, falls, has_fallen = _rates(schedulers), 0.0, 0, False
             for ahead in range(_MOST_CALLS // max(paces.values())):
+                total += rates[-1]
                 if not facts.ahead or ahead >= _THINNING * facts.ahead[-1]:
                     facts.ahead.append(ahead)
                     facts.rates.append(rates)
+                    facts.sums.append(total)
+                    total = 0.0
                 for scheduler, pace in paces.items():
                     for _ in range(pace):
                         scheduler.step()
                 before, rates = rates[-1], _rates(schedulers)
                 if has_fallen and (rates[-1] > before or not before):
                     break
-                has_fallen |= rates[-1] < before
+                if falls > 2 and rates[-1] == before and facts.floor_from is None:
+                    facts.floor_from = ahead
+                falls = falls + 1 if rates[-1] < before else 0
+                has_fallen |= bool(falls)
         if facts.ahead[1:]:
             self._seen().schedule = facts
