@@ -59,7 +59,7 @@ class Site:
         self.cluster, self.folder, self.out = cluster, folder, folder / "out"
         self.gate = folder / "gate" / "open"
         self.gate.parent.mkdir()
-        self.held = *TRIVIAL, HOOKS, setting("candidate.env.GATE", self.gate.parent)
+        self.held = *TRIVIAL, HOOKS, setting("candidate.env.GATE", self.gate.parent), "checks.allow_same_code=true"
         self.program, self.stdin = LAUNCH, subprocess.DEVNULL
 
     def _popen(self, arguments, log):
@@ -194,12 +194,13 @@ def test_a_detached_sweep_finishes_by_itself_though_its_controller_is_requeued(s
 @pytest.mark.parametrize("detach", ["true", "false"])
 @on_unaccounted
 def test_a_follow_up_is_submitted_once_its_pair_has_been_judged(bare_site, detach):
-    launch = bare_site.run(*TRIVIAL, "candidate.env.OTHER=1", "controls.rewind=true", f"launcher.detach={detach}")
+    pair = *TRIVIAL, "candidate.env.OTHER=1", "checks.allow_same_code=true"
+    launch = bare_site.run(*pair, "controls.rewind=true", f"launcher.detach={detach}")
     assert launch.code == 0, launch.text
     wait_until((bare_site.out / "result.json").exists, 900)
     assert [(one["controls"], one["verdict"]) for one in launch.pair["follow_ups"]] == [(["rewind"], "pass")]
     entries = bare_site.ledger()["entries"]
-    assert [(len(entry["batch"]["jobs"]), entry["offers"]) for entry in entries] == [(2, 1), (2, 1)]
+    assert [(len(entry["batch"]["jobs"]), entry["offers"]) for entry in entries] == [(2, 1), (1, 1), (1, 1)]
 
 
 @on_accounted
@@ -314,6 +315,7 @@ def test_odd_text_arrives_as_typed_in_a_packed_job_submitted_from_another(site):
         setting("candidate.env.AS_TYPED", odd),
         "candidate.env.MY_TOKEN=hunter2",
         setting("launcher.sbatch.comment", odd),
+        "checks.allow_same_code=true",
     )
     arguments = "candidate.recipe.args=[" + setting("", odd)[1:] + "]"
     launch = site.run(*TRIVIAL, arguments, *text, "launcher.pack=true", within=["srun", "--nodes=1", "--ntasks=1"])

@@ -1,9 +1,9 @@
 """What pairs and their runs are called."""
 
 import difflib
+import itertools
 import re
 import textwrap
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,10 @@ def script_name(file: str) -> str:
 
 class Names:
     def __init__(self) -> None:
-        self._used: Counter[str] = Counter()
+        self._used: set[str] = set()  # in lower case, since some file systems ignore case
 
     def unique(self, name: str) -> str:
-        self._used[name.lower()] += 1  # some file systems ignore case
-        return name if self._used[name.lower()] == 1 else self.unique(f"{name}-{self._used[name.lower()]}")
+        numbered = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        free = next(one for one in numbered if one.lower() not in self._used)
+        self._used.add(free.lower())
+        return free
