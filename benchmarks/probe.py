@@ -9,6 +9,7 @@ STEPS, TURNS = 5, 2
 SHARED = ["model=smollm_135m", "train.global_batch=1", "train.seq_len=512", f"train.steps={STEPS}", "cache=false"]
 # One rank at a time, with and without the probe in turn. The two sides differ in name only.
 PAIR = ["launcher.memory_gb=6", "candidate.env.SIDE=2", "checks.level=exact", "checks.require=[loss]"]
+PAIR += ["checks.allow_same_code=true"]
 
 
 def main() -> None:

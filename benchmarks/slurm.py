@@ -16,6 +16,7 @@ def main() -> None:
     runs = int(sys.argv[1]) if sys.argv[1:] else 200
     sweep = ["-m", f"candidate.env.NUMBER=range({runs - 1})", setting("recipe.path", SCRIPTS / "trivial.py")]
     sweep += ["train.steps=1", "checks.level=exact", "cpu_bridge=false", "launcher=slurm", "launcher.cpus_per_rank=2"]
+    sweep += ["checks.allow_same_code=true"]
     with running_cluster(accounting=True, max_array=40) as cluster, tempfile.TemporaryDirectory() as name:
         out, began = Path(name), time.monotonic()
         subprocess.run([*cluster.prefix, *command(out, *sweep)], env=os.environ | cluster.env, check=False)
