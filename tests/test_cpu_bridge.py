@@ -43,6 +43,7 @@ CASES = {
     "premultiplied sum": (for_cuda("", "shard", SHARDED), "pass", "PREMUL_SUM"),
     "wrong factor": (for_cuda("", "shard wrong_factor", SHARDED), "fail", "every gradient is 0.125 times"),
     "synced norm": (for_cuda("norm", "norm sync", DP), "pass", "SyncBatchNorm"),
+    "synced norm that forgets": (for_cuda("norm", "norm sync other_momentum", DP), "fail", "1.running_mean ends up"),
     "norm not synced": (for_cuda("norm", "norm", DP), "fail", "normalises over each micro-batch"),
     "cuda graph": (for_cuda("", "graph"), "error", "`graph = torch.cuda.CUDAGraph()` exists only on CUDA"),
     "flash attention": (for_cuda("", "flash"), "error", "aten::_scaled_dot_product_flash_attention exists only on"),

@@ -95,6 +95,12 @@ def test_a_run_that_keeps_busy_meets_the_timeout(tmp_path):
     assert (launch.code, launch.pair["candidate"]["fault"]["kind"]) == (3, "timeout")
 
 
+@pytest.mark.ranks
+def test_a_switch_that_crashed_its_run_is_not_said_to_have_left_no_trace(tmp_path):
+    launch = twinrun(tmp_path, *STUMBLE, ways("raises"), "checks.level=exact")
+    assert (launch.code, "planted" in launch.pair["reason"], "left no trace" in launch.text) == (3, True, False)
+
+
 def test_a_kill_by_the_kernel_is_out_of_memory(tmp_path):
     assert find_fault(tmp_path, 2, {1: -signal.SIGKILL}, killed_for_memory=True).kind == "out_of_memory"
 

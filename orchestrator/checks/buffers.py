@@ -118,11 +118,17 @@ def _under_another_split(case: Case, names: list[str], by_design: set[str]) -> C
 
     rounding, agreed = min(_ROUNDINGS * case.unit, 0.05), []
     for name in shared:
-        if _agree(case, functools.partial(_shared, name), rounding):
+        # A side may keep for each rank what the other shares, as BatchNorm does beside SyncBatchNorm.
+        keepers = [run for run in runs if _shared(name, run) is None and _buffer(name, run)]
+        if _agree(case, functools.partial(_buffer if keepers else _shared, name), rounding):
             agreed.append(name)
+        elif any(len(run.observed) > 1 for run in keepers):
+            continue
         elif name not in by_design and case.level != "approximate":
-            step = case.baseline.steps if any(run.earlier for run in runs) else _first_step_apart(ours, theirs, runs[0])
-            finding = f"the buffer {name} ends up with other values, and the buffers differ from step {step} on"
+            step, finding = case.baseline.steps, f"the buffer {name} ends up with other values"
+            if not (keepers or any(run.earlier for run in runs)):
+                step = _first_step_apart(ours, theirs, runs[0])
+                finding += f", and the buffers differ from step {step} on"
             return Check("buffers", "fail", finding, {}, Divergence(step, "update", name), (finding,))
     left = [name for name in dict.fromkeys((*names, *shared)) if name not in agreed]
     why = f"{some(left)} may rightly depend on a micro-batch's rows, which differ between the sides" if left else ""

@@ -185,7 +185,7 @@ def examine(case: Case) -> Trial:
     unproven = unproven_keys(*runs, case.differences, checks)
     if "effect" in case.settings.require and not failures:
         checks.append(check_effect(case, unproven, identical))
-    elif evidence and case.asks_for_switches and not failures:
+    elif evidence and case.asks_for_switches and not (failures or case.has_crashed):
         checks += filter(None, [check_switches(case, evidence, unproven)])
 
     sensitivity = find_sensitivity(evidence) if evidence else None

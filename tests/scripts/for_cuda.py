@@ -40,6 +40,8 @@ stored.seek(0)
 model.load_state_dict(torch.load(stored, map_location=device))
 if "sync" in WORDS:
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+if "other_momentum" in WORDS:
+    model[1].momentum = 0.1
 if "shard" in WORDS:
     fully_shard(model, mesh=init_device_mesh("cuda", (ranks,)))
     model.set_gradient_divide_factor(8.0 if "wrong_factor" in WORDS else 1.0)

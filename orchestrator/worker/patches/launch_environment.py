@@ -33,12 +33,14 @@ def rank_environments(launch_arguments: list[str]) -> list[dict[str, str]]:
     """What each rank of this node would find in `os.environ` after `accelerate launch` with these arguments."""
     parsed = find(_LAUNCH, "launch_command_parser")().parse_args(launch_arguments)
     args, defaults, has_precision = find(_LAUNCH, "_validate_launch_command")(parsed)
+    if not (args.use_deepspeed or args.use_fsdp or args.multi_gpu):
+        return [find(_LAUNCH, "prepare_simple_launcher_cmd_env")(args)[1]]
+    ranks = [_torchrun_variables(args, rank) for rank in range(_ranks_per_node(args))]
+    args.main_process_port = 0  # accelerate refuses a port in use, and the run's first rank may be listening already
     if args.use_deepspeed:
         fields = [*defaults.deepspeed_config, "mixed_precision"] if has_precision else defaults.deepspeed_config
         args.deepspeed_fields_from_accelerate_config = ",".join(fields)
         shared = find(_LAUNCH, "prepare_deepspeed_cmd_env")(args)[1]
-    elif args.use_fsdp or args.multi_gpu:
-        shared = dict(os.environ) | find(_LAUNCH, "prepare_multi_gpu_env")(args)
     else:
-        return [find(_LAUNCH, "prepare_simple_launcher_cmd_env")(args)[1]]
-    return [shared | _torchrun_variables(args, rank) for rank in range(_ranks_per_node(args))]
+        shared = dict(os.environ) | find(_LAUNCH, "prepare_multi_gpu_env")(args)
+    return [shared | rank for rank in ranks]
