@@ -15,7 +15,7 @@ from orchestrator.record.run import BadRecord, Run, open_run, seal
 from orchestrator.store import keys as keys_module
 from orchestrator.store.cache import Cache
 from orchestrator.store.keys import Keys
-from tests.support import LAPTOP, ROOT, Launch, command, plan_for, setting, twinrun
+from tests.support import LAPTOP, ROOT, Launch, command, may_write, plan_for, setting, twinrun
 
 QUICK = "+experiment=grad_accum_equivalence", "train.steps=2", "device=cpu"
 
@@ -166,6 +166,7 @@ def test_a_run_whose_code_was_edited_or_lies_outside_the_key_is_not_kept(tmp_pat
         (tmp_path / name / f"{name}.py").write_text(f"{training}\nimport pathlib, sys\n{deed}\n")
     innocent, *others = (format_value(str(tmp_path / name / f"{name}.py")) for name in DEEDS)
     sides = f"recipe.path={innocent}", f"candidate.recipe.path={','.join(others)}"
+    sides += (may_write(tmp_path / "edited"),)  # or else it would edit only its own copy
     launch = twinrun(tmp_path / "out", "-m", "+experiment=script", *sides, "checks.level=exact", "device=cpu")
     assert launch.code == 0, launch.text
     for pair in launch.result["pairs"]:
