@@ -169,6 +169,7 @@ def test_an_edited_config_file_is_seen_by_the_cache_and_by_the_output_folder(tmp
         (tmp_path / name).write_text(content)
     pair = "+experiment=script", setting("recipe.path", tmp_path / "code/train.py"), "checks.level=exact"
     pair += "recipe.args=a", "candidate.recipe.args=b", "cache=true", setting("cache_dir", tmp_path / "cache")
+    pair += ("checks.allow_same_code=true",)
     assert twinrun(tmp_path / "out", *pair).code == 0
     (tmp_path / "settings/b.json").write_text("2")
     launch = twinrun(tmp_path / "out", *pair)
