@@ -172,14 +172,11 @@ class _Comparer:
             return
         plain = [sorted(_WRAPPERS.sub("", key) for key in keys) for keys in (lost, extra)]
         if plain[0] == plain[1] and set(lost).isdisjoint(extra):
-            found = {
-                key: next(one for one in lost if _WRAPPERS.sub("", one) == _WRAPPERS.sub("", key)) for key in extra[:1]
-            }
-            self.findings += [
-                f"{plural(len(extra), 'key')} of {ours.name} differ in a wrapper's prefix: the candidate has {key} for "
-                f"the baseline's {theirs_key}, so a model that loads one file cannot load the other"
-                for key, theirs_key in found.items()
-            ]
+            ours_key = next(key for key in lost if _WRAPPERS.sub("", key) == _WRAPPERS.sub("", extra[0]))
+            self.findings.append(
+                f"{plural(len(extra), 'key')} of {ours.name} differ in a wrapper's prefix: the candidate has "
+                f"{extra[0]} for the baseline's {ours_key}, so a model that loads one file cannot load the other"
+            )
             return
 
         # A library may save a tied weight under one of its names, and a side may spread its tensors over more files.

@@ -41,6 +41,7 @@ STOP = f"{SCRATCH}/stop"  # by the launcher, once the run has failed its pair
 MERGE_STATE = f"{SCRATCH}/merged.safetensors"
 LAUNCHER_LOG = f"{LOGS}/launcher.log"
 PROBE = "probe"
+ATTEMPT_PARTS = (LOGS, SCRATCH, SCRIPT_OUTPUT, HANDED_ON, WRITTEN, PROBE)  # emptied before a run starts again
 COPIES = f"{PROBE}/copies.safetensors"
 SAVED_FILES = f"{PROBE}/files.safetensors"
 # Written when it has ended.

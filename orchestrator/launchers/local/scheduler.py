@@ -73,15 +73,7 @@ class _Scheduler:
                 return
             if grant := self._resources.take(job.run.spec):
                 self._waiting.remove(job)
-                for leftover in (
-                    files.LOGS,
-                    files.SCRATCH,
-                    files.SCRIPT_OUTPUT,
-                    files.HANDED_ON,
-                    files.WRITTEN,
-                    files.PROBE,
-                    AFTER_SET_UP,
-                ):
+                for leftover in (*files.ATTEMPT_PARTS, AFTER_SET_UP):
                     shutil.rmtree(job.folder / leftover, ignore_errors=True)
                 (job.folder / files.LOGS).mkdir()
                 self._branches.offer(job)

@@ -118,14 +118,7 @@ class Head:
             attempt = folder / job_files.ATTEMPTS / str(number)
             ending = self._attempt(folder, attempt, task, reached)
             if not (ending.fault and ending.fault.kind == "port_taken" and number <= retries):
-                for name in (
-                    files.LOGS,
-                    files.SCRATCH,
-                    files.SCRIPT_OUTPUT,
-                    files.WRITTEN,
-                    files.HANDED_ON,
-                    files.PROBE,
-                ):
+                for name in files.ATTEMPT_PARTS:
                     shutil.rmtree(folder / name, ignore_errors=True)
                     if (attempt / name).exists():
                         (attempt / name).rename(folder / name)

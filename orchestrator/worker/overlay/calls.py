@@ -302,8 +302,8 @@ class Calls:
         }
 
     def install(self) -> None:
-        originals = {name: getattr(posix, name) for name in self._wrappers() if hasattr(posix, name)}
         wrappers = self._wrappers()
+        originals = {name: getattr(posix, name) for name in wrappers if hasattr(posix, name)}
         replaced: dict[Any, Any] = {one: _Function(one, wrappers[name]) for name, one in originals.items()}
         for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             abilities.update([replaced[one] for one in abilities if one in replaced])
